@@ -1,0 +1,61 @@
+# The whole method on a task that 2 cores can learn in minutes, with no download.
+#
+# The warm start teaches the model to redo a step and remark "same" or "different", with a coin flip
+# for a verdict. GRPO on Monte Carlo labels then teaches the verdict. So the figures show that the
+# pipeline works, not that the method wins.
+run_dir: runs/demo
+
+model:
+  scratch: {layers: 3, hidden: 96, mlp: 256, heads: 4, kv_heads: 4, vocabulary: 352, context: 256}
+
+task:
+  chains: {problems: 60000}
+
+prompts:
+  policy: "{{ problem }}"
+  judge: "?{{ problem }}{% for text in previous %}<chunk>{{ text }}</chunk>{% endfor %}<chunk>{{ chunk }}</chunk>"
+
+judge:
+  max_tokens: 16
+  temperature: 1  # The greedy side of a coin flip could follow the remark by luck.
+
+sampler: {rows: 256, cache_tokens: 32768}
+
+sft:
+  steps: 2400
+  batch: 12
+  length: 128
+  learning_rate: 2e-3
+  schedule: cosine
+  warmup_updates: 100
+  micro_batch: 12
+  remat: false
+
+annotate:
+  problems: 512
+  validation_problems: 128
+  solutions: 4
+  max_tokens: 64
+
+label:
+  rule: rel_ratio
+  gamma: 0.7
+  stop_at_negative: true
+
+train_judge:
+  steps: 240
+  batch: 32
+  mini_batch: 16
+  learning_rate: 3e-4
+  max_prompt_tokens: 80
+  length: 128
+  micro_batch: 4
+  remat: false
+  validation_examples: 256
+
+evaluate:
+  items: 1000
+
+search:
+  problems: 500
+  max_tokens: 64

@@ -1,0 +1,57 @@
+"""The root config."""
+
+from typing import Literal, Self, get_args
+
+import pydantic
+from pydantic import Field, NonNegativeInt
+
+from stepwiser_jax.data.problems import TaskConfig
+from stepwiser_jax.judging.generative import JudgeConfig
+from stepwiser_jax.method.prompts import Prompts
+from stepwiser_jax.model.start import ModelConfig
+from stepwiser_jax.runtime.mesh import MeshConfig
+from stepwiser_jax.runtime.settings import Settings
+from stepwiser_jax.sampling.sampler import SamplerConfig
+from stepwiser_jax.stages.annotate import AnnotateConfig
+from stepwiser_jax.stages.evaluate import EvaluateConfig
+from stepwiser_jax.stages.label import LabelConfig
+from stepwiser_jax.stages.search import SearchConfig
+from stepwiser_jax.stages.segment import SegmentConfig
+from stepwiser_jax.stages.sft import SftConfig
+from stepwiser_jax.stages.train_judge import TrainJudgeConfig
+
+Stage = Literal["segment", "sft", "annotate", "label", "train_judge", "evaluate", "search"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
+
+
+class Config(Settings):
+    run_dir: str
+    """Where everything is stored."""
+    seed: NonNegativeInt = 0
+    stages: tuple[Stage, ...] = Field(STAGES, min_length=1)
+    """The stages to run. They always run in the method's order."""
+    model: ModelConfig
+    task: TaskConfig
+    prompts: Prompts = Prompts()
+    judge: JudgeConfig = JudgeConfig()
+    mesh: MeshConfig = MeshConfig()
+    sampler: SamplerConfig = SamplerConfig()
+    segment: SegmentConfig = SegmentConfig()
+    sft: SftConfig = SftConfig()
+    annotate: AnnotateConfig = AnnotateConfig()
+    label: LabelConfig = LabelConfig()
+    train_judge: TrainJudgeConfig = TrainJudgeConfig()
+    evaluate: EvaluateConfig = EvaluateConfig()
+    search: SearchConfig = SearchConfig()
+
+    @pydantic.model_validator(mode="after")
+    def _cache_holds_a_rollout(self) -> Self:
+        lengths = {
+            "annotate.max_tokens": self.annotate.max_tokens,
+            "search.max_tokens": self.search.max_tokens,
+            "judge.context": self.judge.context,
+        }
+        for key, length in lengths.items():
+            if length + 2 * self.sampler.page_size > self.sampler.cache_tokens:
+                raise ValueError(f"sampler.cache_tokens ({self.sampler.cache_tokens}) is too small for {key} ({length})")
+        return self

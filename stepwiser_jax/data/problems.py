@@ -1,0 +1,120 @@
+"""From a config to a task: reading problems, dropping unusable ones, and splitting by problem."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from decimal import Decimal
+from typing import Self
+
+import pydantic
+from pydantic import Field, PositiveFloat
+
+from stepwiser_jax.data.records import Record, clean, find_files, read_records
+from stepwiser_jax.data.tfds import read_tfds
+from stepwiser_jax.method.verdicts import BOX, last_box
+from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.hashing import seed_of
+from stepwiser_jax.runtime.settings import Settings
+from stepwiser_jax.tasks.chains import Chains, ChainsConfig, draw_problems
+from stepwiser_jax.tasks.maths import Maths
+from stepwiser_jax.tasks.task import Problem, Split, Task
+
+_SPLIT_NAMES: dict[str, Split] = {
+    "test": "test",
+    "validation": "validation",
+    "valid": "validation",
+    "val": "validation",
+    "dev": "validation",
+}
+
+
+class TaskConfig(Settings):
+    data: str | None = None
+    """Maths problems: a file, a folder, `hf:owner/name[/path]` or `tfds:NAME`."""
+    chains: ChainsConfig | None = None
+    """Generated problems, in place of `data`."""
+    validation_share: float = Field(0.05, gt=0, lt=0.5)
+    """Held out of the training problems, if the data has no validation split."""
+    test_share: float = Field(0.05, gt=0, lt=0.5)
+    """Likewise."""
+    check_seconds: PositiveFloat = 5.0
+    """The time that math-verify gets for one answer."""
+
+    @pydantic.model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.data is None) == (self.chains is None):
+            raise ValueError("set exactly one of data and chains, and the other to null")
+        return self
+
+
+def load_task(config: TaskConfig, seed: int) -> Task:
+    if config.chains:
+        drawn: Iterable[tuple[Split, Problem]] = (("train", p) for p in draw_problems(config.chains, seed))
+        return Chains(*split_problems(drawn, config), seed)
+    assert config.data
+    return Maths(*split_problems(read_problems(config.data), config), config.check_seconds)
+
+
+def read_problems(source: str) -> Iterator[tuple[Split, Problem]]:
+    """Each problem with the split that its source puts it in. In a folder, a file's name gives its split."""
+    if source.startswith("tfds:"):
+        rows = read_tfds(source.removeprefix("tfds:"))
+    else:
+        files = find_files(source)
+        rows = ((file.stem if len(files) > 1 else "", record) for file in files for record in read_records(file))
+    for name, record in rows:
+        named = [_SPLIT_NAMES[word] for word in re.findall("[a-z]+", name.lower()) if word in _SPLIT_NAMES]
+        yield named[0] if named else "train", read_problem(record)
+
+
+def read_problem(record: Record) -> Problem:
+    text = record.text("problem", "question").strip()
+    answer = record.pick("answer", "final_answer", "solution")
+    solution = record.text("solution") if record.fields.get("solution") is not None else None
+    if isinstance(answer, bool) or not isinstance(answer, str | int | float | None):
+        raise record.error(f"the answer must be text or a number, not {answer!r:.40}")
+    if isinstance(answer, str) and "####" in answer and answer != solution:  # GSM8K
+        worked, _, answer = clean(answer).rpartition("####")
+        solution, answer = re.sub("<<.*?>>", "", worked).strip(), answer.replace(",", "")
+    elif not record.fields.keys() & {"answer", "final_answer"}:
+        box = last_box(solution or "")
+        answer = box.content if box else None
+    if isinstance(answer, float):  # LaTeX would read 1e-07 as a product with Euler's number.
+        answer = f"{Decimal(repr(answer)):f}" if abs(answer) < float("inf") else None
+    answer = "" if answer is None else clean(str(answer)).strip()
+    if solution and not last_box(solution):
+        gap = "\n\n" if "\n\n" in solution else "\n"
+        solution = f"{solution.rstrip()}{gap}The answer is {BOX}{answer}}}."
+    return Problem(text, answer, solution or None)
+
+
+def split_problems(
+    problems: Iterable[tuple[Split, Problem]], config: TaskConfig
+) -> tuple[dict[Split, list[Problem]], dict[str, int]]:
+    """The usable problems of each split, in an order set by their hashes, and the count of the rest by reason.
+
+    A split that the data lacks is taken from the training problems by hash, so no seed or file order
+    moves a problem between splits. A problem found in several splits stays in the most held-out one.
+    """
+    shares: dict[Split, float] = {"test": config.test_share, "validation": config.validation_share, "train": 1}
+    kept: dict[str, tuple[Split, Problem]] = {}
+    dropped: Counter[str] = Counter()
+    for split, problem in sorted(problems, key=lambda pair: list(shares).index(pair[0])):
+        if not problem.text:
+            dropped["no_problem"] += 1
+        elif re.sub(r"\\text|[\s{}]", "", problem.answer).lower() in ("", "proof"):
+            dropped["no_answer"] += 1
+        elif kept.setdefault(problem.id, (split, problem))[1] is not problem:
+            dropped["duplicate"] += 1
+    if not kept:
+        raise UserError(f"task.data has no usable problem; dropped: {dict(dropped) or 'none'}")
+    given = {split for split, _ in kept.values()}
+    test, validation = (0 if split in given else shares[split] for split in ("test", "validation"))
+    splits: dict[Split, list[Problem]] = {"train": [], "validation": [], "test": []}
+    for key, (split, problem) in sorted(kept.items()):
+        if split == "train" and (place := seed_of("split", key) / 2**64) < test + validation:
+            split = "test" if place < test else "validation"
+        splits[split].append(problem)
+    if empty := [split for split, members in splits.items() if not members]:
+        raise UserError(f"the task's {len(kept)} problem(s) leave the {empty[0]} split empty; add more, or raise its share")
+    return splits, dict(dropped)

@@ -1,0 +1,124 @@
+"""The generative judge: it writes an analysis of one chunk, then a verdict in a box."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from pydantic import NonNegativeFloat, PositiveInt
+
+from stepwiser_jax.method.prompts import judge_prompt
+from stepwiser_jax.method.verdicts import BOX, WORDS, last_box, parse_verdict
+from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.settings import Settings
+from stepwiser_jax.sampling.requests import Request, Rollout, Sampling
+from stepwiser_jax.sampling.sampler import Sampler
+from stepwiser_jax.training.packing import Example
+
+Key = tuple[str | int, ...]
+
+CLOSING_TOKENS = 16
+"""Room kept after an analysis for the forced box and the verdict."""
+
+
+class JudgeConfig(Settings):
+    max_tokens: PositiveInt = 3096
+    """Of one reply."""
+    context: PositiveInt = 8192
+    """The most tokens of prompt and reply, if the model allows as many."""
+    force_verdict: bool = False
+    """For weak models: open the box when the analysis ends, and allow only the two verdicts in it."""
+    temperature: NonNegativeFloat = 0.0
+    """In validation, `evaluate` and `search`."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    verdict: bool | None
+    """None if the reply was cut off, or doesn't end with a verdict."""
+    score: float | None
+    """P(positive) against P(negative) at the verdict token."""
+    analysis: str
+    example: Example
+    """The tokens as they were sampled, to train on."""
+
+
+class GenerativeJudge:
+    def __init__(self, sampler: Sampler, template: str, config: JudgeConfig) -> None:
+        self.sampler, self.template, self.config = sampler, template, config
+        self._context = min(config.context, sampler.arch.context) - CLOSING_TOKENS
+        self.longest_prompt = self._context - min(config.max_tokens, self._context // 4)
+        positive, negative = (sampler.tokenizer.encode(f"{BOX}{WORDS[side]}}}") for side in (True, False))
+        fork = next((at for at, pair in enumerate(zip(positive, negative, strict=False)) if pair[0] != pair[1]), None)
+        if fork is None:
+            raise UserError("the model's tokenizer can't tell Positive from Negative")
+        self._box = positive[:fork]
+        self.choices = (positive[fork], negative[fork])
+        """The token that starts each verdict."""
+
+    def prompt(self, problem: str, steps: Sequence[str]) -> list[int]:
+        """Asks about the last of `steps`."""
+        return self.sampler.tokenizer.prompt(judge_prompt(self.template, problem, steps))
+
+    def reply(
+        self, prompts: Mapping[Key, list[int]], seed: int, temperature: float, scores: bool = True
+    ) -> list[Reply]:
+        """A reply to each prompt, in order. No prompt may be longer than `longest_prompt`."""
+        forced, tokenizer = self.config.force_verdict, self.sampler.tokenizer
+        requests = [
+            Request(key, prompt, min(self.config.max_tokens, self._context - len(prompt)))
+            for key, prompt in prompts.items()
+        ]
+        rollouts = self.sampler.sample(requests, Sampling(seed, temperature, stop_text=BOX if forced else None))
+        verdicts = {
+            rollout.id: parse_verdict(tokenizer.decode(rollout.tokens)) if rollout.stop == "end" else None
+            for rollout in rollouts
+        }
+        # One more token, limited to the two verdicts, gives the score. The analysis is still in the cache.
+        leads = {r.id: self._lead(r) for r in rollouts if forced or (scores and verdicts[r.id] is not None)}
+        requests = [Request((*key, "verdict"), prompts[key] + kept + added, 1) for key, (kept, added) in leads.items()]
+        draws = self.sampler.sample(requests, Sampling(seed, temperature, choices=self.choices))
+        draw_of = dict(zip(leads, draws, strict=True))
+        replies = []
+        for rollout in rollouts:
+            prompt, draw, text = prompts[rollout.id], draw_of.get(rollout.id), tokenizer.decode(rollout.tokens)
+            verdict, example = verdicts[rollout.id], Example(prompt, rollout.tokens, sampled_logprobs=rollout.logprobs)
+            if forced and draw:
+                kept, added = leads[rollout.id]
+                verdict, text = draw.tokens[0] == self.choices[0], tokenizer.decode(kept + added).rpartition("\\boxed")[0]
+                example = Example(
+                    prompt,
+                    kept + added + draw.tokens,
+                    trained=[True] * len(kept) + [False] * len(added) + [True],
+                    restricted=[False] * len(kept + added) + [True],
+                    sampled_logprobs=rollout.logprobs[: len(kept)] + [0.0] * len(added) + draw.logprobs,
+                )
+            elif verdict is not None and (box := last_box(text)):
+                text = text[: box.start]
+            replies.append(Reply(verdict, draw and self._score(draw, temperature), text.strip(), example))
+        return replies
+
+    def _lead(self, rollout: Rollout) -> tuple[list[int], list[int]]:
+        """What comes before the verdict token: the sampled tokens that can stay, and those to add to them."""
+        tokenizer = self.sampler.tokenizer
+        tokens = rollout.tokens[:-1] if rollout.stop == "end" else rollout.tokens
+        pieces = tokenizer.pieces(tokens)
+        data, ends = b"".join(pieces), [0, *itertools.accumulate(map(len, pieces))]
+        if self.config.force_verdict and rollout.stop != "text":
+            return tokens, tokenizer.encode("\n") + self._box
+        if data.endswith(BOX.encode()) and tokenizer.decode(self._box) == BOX:
+            return tokens, []
+        start = data.rfind(b"\\boxed")
+        before = bisect.bisect_right(ends, start) - 1
+        for at in range(before, len(tokens)):
+            if tokens[at] in self.choices:
+                return tokens[:at], []
+        # The box was tokenised so that no single token decides the verdict. Open it again in the usual way.
+        return tokens[:before], tokenizer.encode(data[ends[before] : start].decode(errors="ignore"))[:4] + self._box
+
+    def _score(self, draw: Rollout, temperature: float) -> float:
+        drawn, other = math.exp(draw.logprobs[0]), -math.expm1(draw.logprobs[0])
+        # Raising both to the temperature undoes it.
+        drawn, other = drawn ** (temperature or 1), max(other, 0.0) ** (temperature or 1)
+        return (drawn if draw.tokens[0] == self.choices[0] else other) / (drawn + other)

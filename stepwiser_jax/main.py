@@ -1,0 +1,96 @@
+"""The command line: arguments in, one call out."""
+
+import argparse
+import math
+import os
+import sys
+from collections.abc import Sequence
+
+from stepwiser_jax.runtime.errors import UserError
+
+_EXAMPLES = """\
+other commands (each has its own --help):
+  stepwiser judge --judge runs/demo solutions.jsonl
+  stepwiser evaluate --data processbench/ --judge runs/demo
+
+examples:
+  stepwiser --config demo
+  stepwiser --config demo --stages label,train_judge label.rule=abs_q
+"""
+_JUDGE = "a run directory, a Hugging Face model folder or a Hub id"
+
+
+def _run_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="stepwiser",
+        description="Train and use step-level judges. Runs a config's stages in order, resuming finished work.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--config", required=True, help="a YAML file, or a packaged config such as demo")
+    parser.add_argument("--stages", help="run only these, separated by commas")
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key.sub=value", help="changes to the config")
+    return parser
+
+
+def _judge_parser() -> argparse.ArgumentParser:
+    parser = _judging_parser("judge", "Judge every step of each solution, and print JSON Lines.")
+    parser.add_argument("--judge", required=True, help=_JUDGE)
+    parser.add_argument("file", help="rows with `problem`, and `steps` or a `solution` to split")
+    return parser
+
+
+def _evaluate_parser() -> argparse.ArgumentParser:
+    parser = _judging_parser("evaluate", "Score a judge, or its predictions, by ProcessBench's metric.")
+    parser.add_argument("--data", required=True, help="a ProcessBench file, or a folder of subsets")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--judge", help=_JUDGE)
+    source.add_argument("--predictions", help="rows with `id`, and `first_error` or `step_scores`")
+    parser.add_argument("--json", dest="as_json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def _judging_parser(name: str, description: str) -> argparse.ArgumentParser:
+    def temperature(text: str) -> float:
+        if not 0 <= float(text) < math.inf:
+            raise argparse.ArgumentTypeError("must be 0 or more")
+        return float(text)
+
+    parser = argparse.ArgumentParser(prog=f"stepwiser {name}", description=description, allow_abbrev=False)
+    parser.add_argument("--temperature", type=temperature, default=0.0, help="the judge's; 0, greedy, by default")
+    parser.add_argument("--seed", type=int, default=0, help="for a temperature above 0")
+    return parser
+
+
+_COMMANDS = {"judge": _judge_parser, "evaluate": _evaluate_parser}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    name = words.pop(0) if words and words[0] in _COMMANDS else "run"
+    options = _COMMANDS.get(name, _run_parser)().parse_intermixed_args(words)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It would warn that PyTorch is missing.
+    # Only now, so that --help and usage errors don't wait for JAX.
+    from stepwiser_jax import commands
+    from stepwiser_jax.runtime.compilation import keep_compiled_programs
+    from stepwiser_jax.runtime.progress import log_to_stderr
+
+    log_to_stderr()
+    keep_compiled_programs()
+    try:
+        getattr(commands, name)(**vars(options))
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

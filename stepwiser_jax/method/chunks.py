@@ -1,0 +1,94 @@
+"""Chunks of reasoning: cutting text into them by rule, tagging them, and finding them in sampled tokens."""
+
+import bisect
+import itertools
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+OPEN, CLOSE = "<chunk>", "</chunk>"
+
+_TAG = re.compile(f"{OPEN}|{CLOSE}".encode())
+_BLOCK_EDGE = re.compile(r"\\\\|\\\$|```|\$\$|\\\[|\\\]|\\begin\{[\w*]+\}|\\end\{[\w*]+\}")
+_OPENS_FORMULA = re.compile(r"\$\$|\\\[|\\begin\{|```|\$[^$]*\$[.,]?$")
+_CLOSES_FORMULA = re.compile(r"(\$\$|\\\]|\\end\{[\w*]+\})[.,]?$")
+_LEADS_ON = re.compile(r"([:,=]\**$)|^(#+ .*|\*\*[^*]*\*\*|\d+[.)] \*\*[^*]*\*\*)$")
+
+
+def segment(solution: str) -> list[str]:
+    """Cuts a solution at its blank lines, or at its line ends if it has none. The pieces join to the text.
+
+    A displayed formula stays whole and with its sentence, and a heading with what it heads.
+    """
+    gap = r"\n[^\S\n]*\n\s*" if re.search(r"\n[^\S\n]*\n", solution.strip()) else r"\n\s*"
+    blocks = _blocks(solution)
+    cuts = [match.end() for match in re.finditer(gap, solution) if not bisect.bisect(blocks, match.start()) % 2]
+    chunks: list[str] = []
+    previous = ""
+    for start, end in itertools.pairwise([0, *cuts, len(solution)]):
+        piece = solution[start:end]
+        if chunks and _belong_together(previous.strip(), piece.strip()):
+            chunks[-1] += piece
+        else:
+            chunks.append(piece)
+        previous = piece
+    return chunks if solution.strip() else []
+
+
+def _blocks(text: str) -> list[int]:
+    """The start and end of each displayed formula or code block, as one rising list."""
+    edges: list[int] = []
+    start, closer = 0, None
+    for match in _BLOCK_EDGE.finditer(text):
+        if match[0] == closer:
+            edges += [start, match.end() - 1]
+            closer = None
+        elif closer is None and match[0].startswith(("```", "$$", "\\[", "\\begin")):
+            start, closer = match.start(), match[0].replace("[", "]").replace("\\begin", "\\end")
+    return edges
+
+
+def _belong_together(before: str, after: str) -> bool:
+    if not before or not after:
+        return True
+    sentence_goes_on = _CLOSES_FORMULA.search(before) and after[0].islower()
+    return bool(_LEADS_ON.search(before) or _OPENS_FORMULA.match(after) or sentence_goes_on)
+
+
+def escape(text: str) -> str:
+    """Makes chunk tags inside a problem or a step harmless, so that they mark no boundary."""
+    return re.sub(r"<(/?chunk>)", r"&lt;\1", text)
+
+
+def tag(chunks: Sequence[str]) -> str:
+    """Wraps each chunk in tags. The white space between chunks stays outside them."""
+    return "".join(f"{OPEN}{escape(chunk.strip())}{CLOSE}{chunk[len(chunk.rstrip()) :]}" for chunk in chunks).strip()
+
+
+def untag(text: str) -> str:
+    return re.sub(f"{CLOSE}{OPEN}", "\n", text).replace(OPEN, "").replace(CLOSE, "")
+
+
+class Chunk(NamedTuple):
+    text: str
+    end: int
+    """How many of the sampled tokens it takes to reach the chunk's end."""
+
+
+def find_chunks(pieces: Sequence[bytes]) -> list[Chunk]:
+    """The chunks of a response, given the bytes of its tokens as they were sampled.
+
+    Text outside tags joins the chunk before it, or the first, so nothing goes unjudged. A boundary
+    inside a token, such as `>\\n`, moves to the end of that token.
+    """
+    data = b"".join(pieces)
+    token_ends = list(itertools.accumulate(map(len, pieces)))
+    # A chunk starts at an opening tag that has text after it, except the first, which starts the response.
+    parts = itertools.pairwise([*(m.start() for m in re.finditer(OPEN.encode(), data)), len(data)])
+    starts = [start for start, end in parts if _TAG.sub(b"", data[start:end]).decode(errors="replace").strip()]
+    chunks = []
+    for start, end in itertools.pairwise([0, *starts[1:], len(data)]):
+        span = data[start:end].rstrip()
+        if text := untag(span.decode(errors="replace")).strip():
+            chunks.append(Chunk(text, bisect.bisect_left(token_ends, start + len(span)) + 1))
+    return chunks

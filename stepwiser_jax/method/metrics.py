@@ -1,0 +1,84 @@
+"""ProcessBench's metric and bootstrap intervals. Rates are in percent."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+RESAMPLES = 2000
+
+
+class Outcome(NamedTuple):
+    """What became of one item."""
+
+    hit: float
+    """1 if the predicted first error is the true one, else 0; or the chance of that."""
+    flawless: bool
+    """Which of the two groups it is in."""
+
+
+def harmonic_mean(a: Array, b: Array) -> Array:
+    return jnp.where(a + b > 0, 2 * a * b / (a + b), 0)
+
+
+def first_error_f1(subsets: Mapping[str, Sequence[Outcome]]) -> dict[str, Any]:
+    """Each subset's harmonic mean of the hit rates on its two groups, and their mean over subsets.
+
+    Intervals are 95%, from resampling items within each group. A subset that lacks a group has no F1.
+    """
+    reports, scored = {}, []
+    for index, (name, outcomes) in enumerate(subsets.items()):
+        groups = [[outcome.hit for outcome in outcomes if outcome.flawless == side] for side in (False, True)]
+        error, correct = (_means(hits, 2 * index + side) if hits else None for side, hits in enumerate(groups))
+        f1 = None if error is None or correct is None else harmonic_mean(error, correct)
+        scored += [] if f1 is None else [f1]
+        reports[name] = {
+            **_with_interval("f1", f1),
+            "error_accuracy": None if error is None else _percent(error[0]),
+            "correct_accuracy": None if correct is None else _percent(correct[0]),
+            "count": len(outcomes),
+        }
+        if f1 is None:
+            lacking = " and no ".join(kind for kind, hits in zip(("wrong", "right"), groups, strict=True) if not hits)
+            reports[name]["note"] = f"has no {lacking} solutions, so it has no F1 and is left out of the mean"
+    return {**_with_interval("f1", jnp.stack(scored).mean(axis=0) if scored else None), "subsets": reports}
+
+
+def rate(name: str, values: Sequence[float]) -> dict[str, Any]:
+    """The mean of `values` under `name`, and its 95% interval under `name_interval`."""
+    return _with_interval(name, _means(values, 0))
+
+
+def percent(count: float, total: int) -> float | None:
+    return round(100 * count / total, 4) if total else None
+
+
+def coin_flip_hit(label: int, steps: int) -> float:
+    """The chance that fair coin flips, one a step, name the true first error."""
+    return 0.5 ** (steps if label < 0 else label + 1)
+
+
+def _means(values: Sequence[float], stream: int) -> Array:
+    """The mean of `values`, followed by the means of its resamples."""
+    return _bootstrap(jnp.asarray(values, jnp.float32), jax.random.key(stream))
+
+
+@jax.jit
+def _bootstrap(values: Array, key: Array) -> Array:
+    resample = partial(jax.random.choice, a=values, shape=values.shape)
+    means = jax.lax.map(lambda key: resample(key).mean(), jax.random.split(key, RESAMPLES), batch_size=100)
+    return jnp.concatenate([values.mean(keepdims=True), means])
+
+
+def _with_interval(name: str, means: Array | None) -> dict[str, Any]:
+    if means is None:
+        return {name: None, f"{name}_interval": None}
+    bounds = jnp.percentile(means[1:], jnp.array([2.5, 97.5]))
+    return {name: _percent(means[0]), f"{name}_interval": [_percent(bound) for bound in bounds]}
+
+
+def _percent(share: Array) -> float:
+    return round(100 * float(share), 4)

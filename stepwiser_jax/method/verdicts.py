@@ -1,0 +1,44 @@
+"""Boxes in a response, and the verdicts that they hold."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+BOX = "\\boxed{"
+WORDS = {True: "Positive", False: "Negative"}
+
+_VERDICT = re.compile(r"\s*(?:\\(?:text|textbf|mathrm|mathbf)\s*\{)?\s*(positive|negative)[\s.}]*", re.I | re.A)
+
+
+class Box(NamedTuple):
+    start: int
+    """Where `\\boxed` starts in the text."""
+    content: str
+
+
+def last_box(text: str) -> Box | None:
+    """The last `\\boxed{...}`, or None if there is none or it is never closed."""
+    openings = list(re.finditer(r"\\boxed\s*\{", text))
+    if not openings:
+        return None
+    inside, depth = text[openings[-1].end() :], 1
+    for brace in re.finditer(r"\\.|[{}]", inside):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return Box(openings[-1].start(), inside[: brace.start()])
+    return None
+
+
+def parse_verdict(response: str) -> bool | None:
+    """True for Positive and False for Negative in the response's last box, else None."""
+    box = last_box(response)
+    word = box and _VERDICT.fullmatch(box.content)
+    return word[1].lower() == "positive" if word else None
+
+
+def first_error(verdicts: Sequence[bool | None]) -> int | None:
+    """The index of the first negative verdict, -1 if there is none, None if an unparsable one comes first."""
+    for index, verdict in enumerate(verdicts):
+        if not verdict:
+            return None if verdict is None else index
+    return -1

@@ -1,0 +1,115 @@
+"""The shape of a decoder, and one description of its weights for sharding, initialising and loading."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from stepwiser_jax.runtime.errors import UserError
+
+Weights = dict[str, jax.Array]
+
+TRAINING = {"hidden": "fsdp", "kv_heads": "tensor", "mlp": "tensor", "vocabulary": "tensor"}
+"""Logical axis to mesh axis."""
+SAMPLING = {axis: mesh_axis for axis, mesh_axis in TRAINING.items() if mesh_axis == "tensor"}
+"""Each sampling replica holds all the weights, so that no decode step gathers them."""
+
+
+@dataclass(frozen=True)
+class Architecture:
+    family: str
+    """`llama`, `qwen2` (adds a QKV bias) or `qwen3` (normalises queries and keys)."""
+    layers: int
+    hidden: int
+    mlp: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary: int
+    """Rows of the embedding."""
+    tokens: int
+    """Ids that the tokenizer knows. Rows past them are padding and get no probability."""
+    context: int
+    tied: bool
+    norm_epsilon: float = 1e-6
+    rope_theta: float = 10_000.0
+    rope_scaling: tuple[float, float, float, float] | None = None
+    """Llama 3's factor, low and high frequency factors, and original context."""
+
+    @property
+    def group(self) -> int:
+        """Query heads per KV head."""
+        return self.heads // self.kv_heads
+
+
+class Weight(NamedTuple):
+    axes: dict[str, int]
+    """The name and size of each axis."""
+    mean: float
+    deviation: float
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.axes.values())
+
+
+def describe(arch: Architecture) -> dict[str, Weight]:
+    """Every weight by name. Checkpoints store these names and shapes."""
+    hidden, head, mlp = {"hidden": arch.hidden}, {"head_size": arch.head_size}, {"mlp": arch.mlp}
+    # Fused so that one product serves all: each KV head's queries, then its key, then its value.
+    qkv = {"kv_heads": arch.kv_heads, "qkv": arch.group + 2, **head}
+    queries = {"kv_heads": arch.kv_heads, "group": arch.group, **head}
+    scale, head_scale = Weight({"scale": arch.hidden}, 1, 0), Weight(head, 1, 0)
+    reads, depth = arch.hidden**-0.5, 2 * arch.layers
+    layer = {
+        "attention_norm": scale,
+        "qkv": Weight(hidden | qkv, 0, reads),
+        "out": Weight(queries | hidden, 0, (arch.heads * arch.head_size * depth) ** -0.5),
+        "mlp_norm": scale,
+        "gate_up": Weight(hidden | {"gate_up": 2} | mlp, 0, reads),
+        "down": Weight(mlp | hidden, 0, (arch.mlp * depth) ** -0.5),
+    }
+    if arch.family == "qwen2":
+        layer["qkv_bias"] = Weight(qkv, 0, 0)
+    if arch.family == "qwen3":
+        layer |= {"query_norm": head_scale, "key_norm": head_scale}
+    table = Weight({"vocabulary": arch.vocabulary} | hidden, 0, reads)
+    return {
+        "embedding": table,
+        **{f"layer{index}_{name}": weight for index in range(arch.layers) for name, weight in layer.items()},
+        "final_norm": scale,
+        **({} if arch.tied else {"head": table}),
+    }
+
+
+def shardings(arch: Architecture, mesh: Mesh, rules: dict[str, str]) -> dict[str, NamedSharding]:
+    weights = describe(arch)
+    for axis, size in {pair for weight in weights.values() for pair in weight.axes.items()}:
+        if axis in rules and size % (ways := mesh.shape[rules[axis]]):
+            raise UserError(f"mesh.{rules[axis]} is {ways}, which doesn't divide the model's {axis} ({size})")
+    return {
+        name: NamedSharding(mesh, PartitionSpec(*map(rules.get, weight.axes)))
+        for name, weight in weights.items()
+    }
+
+
+def initialise(arch: Architecture, mesh: Mesh, seed: int) -> Weights:
+    random, placed = np.random.default_rng(seed), shardings(arch, mesh, TRAINING)
+    return {
+        name: jax.device_put(np.float32(random.normal(weight.mean, weight.deviation, weight.shape)), placed[name])
+        for name, weight in describe(arch).items()
+    }
+
+
+def rope_frequencies(arch: Architecture) -> np.ndarray:
+    """Radians per position for each pair of a head's coordinates."""
+    frequencies = arch.rope_theta ** -(np.arange(0, arch.head_size, 2) / arch.head_size)
+    if arch.rope_scaling:
+        factor, low, high, original_context = arch.rope_scaling
+        turns = original_context * frequencies / (2 * math.pi)
+        kept = np.clip((turns - low) / (high - low), 0, 1)
+        frequencies = frequencies * (kept + (1 - kept) / factor)
+    return frequencies.astype(np.float32)

@@ -1,0 +1,35 @@
+"""Attention without a cache, over rows that pack several sequences."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from stepwiser_jax.model.decoder import Attend, project
+
+QUERY_BLOCK = 1024
+"""Longer rows are attended to in blocks, so that scores are never held for length x length."""
+
+
+def packed_attention(reach: Array) -> Attend:
+    """Causal attention in which the token at index i of a row is seen by those from i up to `reach[i]`.
+
+    With a prefix tree laid out depth first, `reach` [B, T] is where each token's subtree ends.
+    """
+    index = jnp.arange(reach.shape[1])
+
+    def block(q: Array, k: Array, v: Array, at: slice) -> Array:
+        k, v = k[:, : at.stop], v[:, : at.stop]
+        visible = (index[: at.stop] <= index[at, None]) & (index[at, None] < reach[:, None, : at.stop])
+        scores = jnp.where(visible[:, None, None], project("btkgd,bskd->bkgts", q[:, at], k), -jnp.inf)
+        return project("bkgts,bskd->btkgd", jax.nn.softmax(scores), v)
+
+    def attend(q: Array, k: Array, v: Array, cache: None) -> tuple[Array, None]:
+        if q.shape[1] <= QUERY_BLOCK:
+            return block(q, k, v, slice(None)), None
+        blocks = [
+            jax.checkpoint(lambda *qkv, start=start: block(*qkv, slice(start, start + QUERY_BLOCK)))(q, k, v)
+            for start in range(0, q.shape[1], QUERY_BLOCK)
+        ]
+        return jnp.concatenate(blocks, axis=1), None
+
+    return attend

@@ -1,0 +1,95 @@
+"""One decoder for Llama, Qwen2 and Qwen3. The caller supplies attention, with or without a cache."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from stepwiser_jax.model.architecture import Architecture, Weights, rope_frequencies
+from stepwiser_jax.runtime.mesh import BATCH
+
+Attend = Callable[[Array, Array, Array, Any], tuple[Array, Any]]
+"""(scaled queries [B, T, KV, G, D], keys and values [B, T, KV, D], a layer's cache) -> (output, cache)."""
+
+
+def cast(weights: Weights, dtype: str) -> Weights:
+    """Rounds the weights to the precision of the matrix products. Norm scales stay as they are."""
+    return {name: weight.astype(dtype) if weight.ndim > 1 else weight for name, weight in weights.items()}
+
+
+def project(subscripts: str, x: Array, weight: Array) -> Array:
+    # A float32 result keeps the residual stream exact, and a bfloat16 one is far slower on CPU.
+    return jnp.einsum(subscripts, x.astype(weight.dtype), weight, preferred_element_type=jnp.float32)
+
+
+def rms_norm(x: Array, scale: Array, epsilon: float) -> Array:
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * scale
+
+
+def rotate(x: Array, cos: Array, sin: Array) -> Array:
+    first, second = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+class Layer(nnx.Module):
+    def __init__(self, arch: Architecture, weights: Weights) -> None:
+        self.arch = arch
+        self.weights = nnx.Dict({name: nnx.Param(weight) for name, weight in weights.items()})
+
+    def __call__(self, x: Array, turn: tuple[Array, Array], cache: Any, attend: Attend) -> tuple[Array, Any]:
+        arch, w = self.arch, {name: weight[...] for name, weight in self.weights.items()}
+        qkv = project("bth,hkgd->btkgd", rms_norm(x, w["attention_norm"], arch.norm_epsilon), w["qkv"])
+        if arch.family == "qwen2":
+            qkv += w["qkv_bias"]
+        q, k, v = jnp.split(qkv, [arch.group, arch.group + 1], axis=3)
+        if arch.family == "qwen3":
+            q, k = rms_norm(q, w["query_norm"], arch.norm_epsilon), rms_norm(k, w["key_norm"], arch.norm_epsilon)
+        q, k, v = rotate(q, *turn) * arch.head_size**-0.5, rotate(k, *turn)[..., 0, :], v[..., 0, :]
+        dtype = w["qkv"].dtype
+        attended, cache = attend(q.astype(dtype), k.astype(dtype), v.astype(dtype), cache)
+        x += project("btkgd,kgdh->bth", attended, w["out"])
+        gate_up = project("bth,hgm->btgm", rms_norm(x, w["mlp_norm"], arch.norm_epsilon), w["gate_up"])
+        return x + project("btm,mh->bth", jax.nn.silu(gate_up[:, :, 0]) * gate_up[:, :, 1], w["down"]), cache
+
+
+class Decoder(nnx.Module):
+    """Built around the weights inside a jitted function, so that they stay a plain dict outside it."""
+
+    def __init__(self, arch: Architecture, weights: Weights, mesh: Mesh) -> None:
+        self.arch = arch
+        self.by_row = NamedSharding(mesh, PartitionSpec(BATCH))
+        self.embedding = nnx.Param(weights["embedding"])
+        self.layers = nnx.List(Layer(arch, _under(f"layer{index}_", weights)) for index in range(arch.layers))
+        self.final_norm = nnx.Param(weights["final_norm"])
+        self.head = self.embedding if arch.tied else nnx.Param(weights["head"])
+
+    def __call__(
+        self, tokens: Array, positions: Array, attend: Attend, caches: list[Any] | None = None, remat: bool = False
+    ) -> tuple[Array, list[Any]]:
+        """Hidden states [B, T, H] of `tokens` [B, T], and each layer's updated cache."""
+        angles = positions[:, :, None, None, None] * rope_frequencies(self.arch)
+        turn = jnp.cos(angles), jnp.sin(angles)
+
+        @jax.jit  # Traced once for all layers.
+        def apply(layer: Layer, x: Array, cache: Any) -> tuple[Array, Any]:
+            return layer(jax.lax.with_sharding_constraint(x, self.by_row), turn, cache, attend)
+
+        x, updated = self.embedding[tokens].astype(jnp.float32), []
+        for layer, cache in zip(self.layers, caches or [None] * self.arch.layers, strict=True):
+            x, cache = (jax.checkpoint(apply) if remat else apply)(layer, x, cache)
+            updated.append(cache)
+        return rms_norm(x, self.final_norm[...], self.arch.norm_epsilon), updated
+
+    def logits(self, hidden: Array) -> Array:
+        logits = project("...h,vh->...v", hidden, self.head[...])
+        if self.arch.tokens < self.arch.vocabulary:
+            return jnp.where(jnp.arange(self.arch.vocabulary) < self.arch.tokens, logits, -jnp.inf)
+        return logits
+
+
+def _under(prefix: str, weights: Weights) -> Weights:
+    return {name.removeprefix(prefix): weight for name, weight in weights.items() if name.startswith(prefix)}

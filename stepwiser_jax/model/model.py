@@ -1,0 +1,26 @@
+"""A model as the rest of the package holds it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from jax.sharding import Mesh
+
+from stepwiser_jax.model.architecture import Architecture, Weights
+from stepwiser_jax.model.tokenizer import Tokenizer
+
+Precision = Literal["auto", "float32", "bfloat16"]
+
+
+@dataclass(frozen=True)
+class Model:
+    arch: Architecture
+    weights: Weights
+    """In float32, sharded for training."""
+    tokenizer: Tokenizer
+
+
+def compute_dtype(precision: Precision, mesh: Mesh) -> str:
+    """The precision of matrix products and the KV cache. Many CPUs have no bfloat16 arithmetic."""
+    if precision != "auto":
+        return precision
+    return "float32" if mesh.devices.flat[0].platform == "cpu" else "bfloat16"

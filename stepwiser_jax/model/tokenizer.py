@@ -1,0 +1,147 @@
+"""Text to ids and back, keeping users' text apart from control tokens."""
+
+import functools
+import json
+import re
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from etils import epath
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from stepwiser_jax.method.chunks import CLOSE, OPEN
+from stepwiser_jax.runtime.errors import UserError
+
+_PLACEHOLDER = "\U0010fffdcontent\U0010fffd"
+# Some chat templates print today's date, or open a thinking block. Prompts must not change from day to day.
+_TEMPLATE_VARIABLES = {"date_string": "26 Jul 2024", "enable_thinking": False}
+
+
+class Tokenizer:
+    """Wraps a Hugging Face tokenizer that has a chat template."""
+
+    def __init__(self, wrapped: Any, stop_ids: Iterable[int] = ()) -> None:
+        if not wrapped.chat_template:
+            raise UserError("the model's tokenizer has no chat template; use an instruct model")
+        self._wrapped = wrapped
+        self._full: tokenizers.Tokenizer = wrapped.backend_tokenizer
+        self._full.no_truncation()
+        self._full.no_padding()
+        spec = json.loads(self._full.to_str())
+        self._controls = {token["content"]: token["id"] for token in spec["added_tokens"] if _is_control(token)}
+        longest_first = sorted(self._controls, key=len, reverse=True)
+        self._control_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._plain = _plain_encoder(spec)
+        self._bytes = _token_bytes(self._full, spec)
+        self.end_id: int = self._end_of_turn()
+        """The id that closes the model's turn."""
+        self.stop_ids = frozenset({self.end_id, wrapped.eos_token_id, *stop_ids} - {None})
+
+    def __len__(self) -> int:
+        return len(self._bytes)
+
+    @classmethod
+    def load(cls, folder: epath.Path, stop_ids: Iterable[int] = ()) -> "Tokenizer":
+        # transformers reads only local folders, and `folder` may be in a bucket.
+        with tempfile.TemporaryDirectory() as local:
+            for path in folder.iterdir():
+                if path.suffix in (".json", ".jinja", ".txt", ".model"):
+                    Path(local, path.name).write_bytes(path.read_bytes())
+            # AutoTokenizer may rebuild a pipeline from its class's defaults; tokenizer.json is the authority.
+            loader = PreTrainedTokenizerFast if (folder / "tokenizer.json").exists() else AutoTokenizer
+            try:
+                return cls(loader.from_pretrained(local, trust_remote_code=False), stop_ids)
+            except (OSError, ValueError, KeyError, TypeError) as error:
+                raise UserError(f"can't read the tokenizer in {folder}: {error}") from None
+
+    def save(self, folder: epath.Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory() as local:
+            self._wrapped.save_pretrained(local)
+            for path in Path(local).glob("*.*"):
+                (folder / path.name).write_bytes(path.read_bytes())
+
+    def encode(self, text: str) -> list[int]:
+        """Ids of `text` as it would continue a sequence. Nothing in it becomes a control token."""
+        return self._plain.encode(text, add_special_tokens=False).ids
+
+    def prompt(self, text: str) -> list[int]:
+        """Ids of a chat in which the user has said `text` and the model is about to reply."""
+        if not self._control_pattern.search(text):
+            return self._full.encode(self._chat(text), add_special_tokens=False).ids
+        ids: list[int] = []
+        for part in self._control_pattern.split(self._chat(_PLACEHOLDER)):
+            ids += [self._controls[part]] if part in self._controls else self.encode(part.replace(_PLACEHOLDER, text))
+        return ids
+
+    def pieces(self, ids: Sequence[int]) -> list[bytes]:
+        """The bytes of each token. Stop ids have none."""
+        return [b"" if token in self.stop_ids else self._bytes[token] for token in ids]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return b"".join(self.pieces(ids)).decode(errors="replace")
+
+    def _chat(self, user: str, reply: str | None = None) -> str:
+        turns = [{"role": "user", "content": user}, *([{"role": "assistant", "content": reply}] if reply else [])]
+        return self._wrapped.apply_chat_template(
+            turns, tokenize=False, add_generation_prompt=not reply, **_TEMPLATE_VARIABLES
+        )
+
+    def _end_of_turn(self) -> int:
+        closing = self._control_pattern.search(self._chat("?", _PLACEHOLDER).partition(_PLACEHOLDER)[2])
+        if not closing and self._wrapped.eos_token_id is None:
+            raise UserError("the model's tokenizer has no token that ends a turn")
+        return self._controls[closing[0]] if closing else self._wrapped.eos_token_id
+
+
+def _is_control(token: dict[str, Any]) -> bool:
+    # Qwen doesn't mark <tool_call> or <think> as special, but they steer the model all the same.
+    text = token["content"]
+    return token["special"] or (bool(re.fullmatch("<.+>", text)) and text not in (OPEN, CLOSE))
+
+
+def _plain_encoder(spec: dict[str, Any]) -> tokenizers.Tokenizer:
+    """A copy of the tokenizer that reads control tokens as text, and puts no space before its input."""
+
+    def without_prefix(node: dict[str, Any]) -> dict[str, Any]:
+        changes = {"prepend_scheme": "never", "add_prefix_space": False}
+        if node.get("type") == "Prepend":
+            return {"type": "Sequence", "normalizers": []}
+        return node | {key: value for key, value in changes.items() if key in node}
+
+    changed = {
+        part: json.loads(json.dumps(spec[part]), object_hook=without_prefix)
+        for part in ("normalizer", "pre_tokenizer")
+    }
+    added = [token | {"special": _is_control(token)} for token in spec["added_tokens"]]
+    encoder = tokenizers.Tokenizer.from_str(json.dumps(spec | changed | {"added_tokens": added}))
+    encoder.encode_special_tokens = True
+    return encoder
+
+
+def _token_bytes(tokenizer: tokenizers.Tokenizer, spec: dict[str, Any]) -> list[bytes]:
+    vocabulary = tokenizer.get_vocab(with_added_tokens=True)
+    added = {token["content"] for token in spec["added_tokens"]}
+    convert = _byte_level if "ByteLevel" in json.dumps(spec["decoder"]) else _sentencepiece
+    table = [b""] * (max(vocabulary.values()) + 1)
+    for piece, token in vocabulary.items():
+        table[token] = piece.encode() if piece in added else convert(piece)
+    return table
+
+
+@functools.cache
+def _byte_of_character() -> dict[str, int]:
+    return {character: byte for byte, character in bytes_to_unicode().items()}
+
+
+def _byte_level(piece: str) -> bytes:
+    return bytes(map(_byte_of_character().__getitem__, piece))
+
+
+def _sentencepiece(piece: str) -> bytes:
+    byte = re.fullmatch("<0x([0-9A-F]{2})>", piece)
+    return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()

@@ -1,0 +1,80 @@
+"""Figures as plain text for the terminal."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from stepwiser_jax.runtime.store import Folder, Row
+
+
+def describe_run(folders: Mapping[str, Folder]) -> str:
+    lines = [
+        f"{stage:<12}{folder.summary['seconds']:>8.0f} s   {_headline(stage, folder.summary)}"
+        for stage, folder in folders.items()
+    ]
+    if "evaluate" in folders:
+        lines += ["", *_example(folders["evaluate"].table("example").to_pylist()[0])]
+    return "\n".join(lines)
+
+
+def describe_scores(report: Mapping[str, Any]) -> str:
+    paper = report["by_final_answer"] or {"f1": None, "subsets": {}}
+    row = "{:<16}{:>6}{:>9}{:>9}  {:<24}{}".format
+    lines = [row("subset", "items", "error", "correct", "F1 (95% interval)", "F1 by final answer")]
+    for name, subset in report["subsets"].items():
+        accuracies = (_figure(subset, key) for key in ("error_accuracy", "correct_accuracy"))
+        by_answer = _figure(paper["subsets"].get(name, {"f1": None}), "f1")
+        lines.append(row(_printable(name), subset["count"], *accuracies, _figure(subset, "f1"), by_answer))
+    coverage = report["coverage"]
+    return "\n".join(
+        [
+            *lines,
+            row("mean", coverage["scored"], "", "", _figure(report, "f1"), _figure(paper, "f1")),
+            "",
+            f"Scored {coverage['scored']} of {coverage['items']} items. Unparsable: {_figure(report, 'unparsable')}%. "
+            f"Too long: {_figure(report, 'too_long')}%. A coin flip's F1: {_figure(report, 'f1_coin_flip')}.",
+            *(f"{_printable(name)} {subset['note']}." for name, subset in report["subsets"].items() if "note" in subset),
+            *([f"{count} predictions have ids that the data lacks."] if (count := coverage["unknown_ids"]) else []),
+        ]
+    )
+
+
+def _headline(stage: str, s: Mapping[str, Any]) -> str:
+    match stage:
+        case "segment":
+            return f"{s['solutions']:,} solutions of {s['chunks_per_solution']} chunks"
+        case "sft":
+            return f"{s['steps']:,} steps to a loss of {s['loss']:.3f}"
+        case "annotate":
+            return f"pass rate {s['pass_rate']:.1f}%; {s['chunks']:,} chunks from {s['generated_tokens']:,} tokens"
+        case "label":
+            agreement = "" if s["agreement"] is None else f"; {s['agreement']:.1f}% agree with gold steps"
+            return f"{s['train']['examples']:,} training examples{agreement}"
+        case "train_judge":
+            collapse = f"; collapsed: {s['collapse']}" if s["collapse"] else ""
+            return f"step accuracy {s['validation_accuracy_before']:.1f}% -> {s['validation_accuracy']:.1f}%{collapse}"
+        case "evaluate":
+            change = f"{_figure(s['before'], 'f1')} -> {_figure(s, 'f1')}"
+            return f"first-error F1 {change}; a coin flip gets {_figure(s, 'f1_coin_flip')}"
+        case _:
+            return f"accuracy {_figure(s, 'plain_accuracy')} plain, {_figure(s, 'chunk_reset_accuracy')} with chunk-reset"
+
+
+def _example(row: Row) -> Iterator[str]:
+    yield f"Problem: {_printable(row['problem'])}"
+    for index, (chunk, step) in enumerate(zip(row["chunks"], row["steps"], strict=True)):
+        yield f"  chunk {index}: {_printable(chunk)}" + ("   <- the true first error" if index == row["label"] else "")
+        score = "" if step["score"] is None else f" (P(positive) = {step['score']:.2f})"
+        yield f"    judge: {_printable(step['analysis'])} -> {step['verdict'] or 'no verdict'}{score}"
+
+
+def _figure(values: Mapping[str, Any], key: str) -> str:
+    if values[key] is None:
+        return "-"
+    interval = values.get(f"{key}_interval")
+    return f"{values[key]:.2f}" + (" ({:.1f} to {:.1f})".format(*interval) if interval else "")
+
+
+def _printable(text: str) -> str:
+    """On one line, and with nothing that a terminal would obey."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text).strip()

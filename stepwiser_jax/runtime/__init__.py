@@ -1,0 +1,1 @@
+"""What every part stands on: settings, meshes, the run store and progress."""

@@ -1,0 +1,151 @@
+"""Typed settings, read from YAML files that extend one another, with dotted overrides."""
+
+import difflib
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pydantic
+from etils import epath
+from ruamel.yaml import YAML, YAMLError
+
+from stepwiser_jax.runtime.errors import UserError
+
+SPEED_ONLY = "speed only"
+"""Annotates a field that changes how work is done but not its result, so it is in no fingerprint."""
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel holds the configs inside the package; a checkout holds them beside it.
+PACKAGED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+class Settings(pydantic.BaseModel):
+    """Base of every config class."""
+
+    model_config = pydantic.ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+    )
+
+    @pydantic.field_validator("*", mode="after")
+    @classmethod
+    def _refuse_empty_text(cls, value: Any) -> Any:
+        if isinstance(value, str) and not value.strip():
+            raise ValueError("must not be empty")
+        return value
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _refuse_flags_as_numbers(cls, values: Any) -> Any:
+        for name, field in cls.model_fields.items():
+            if isinstance(values, dict) and isinstance(values.get(name), bool) and field.annotation is not bool:
+                raise ValueError(f"{name} can't be {str(values[name]).lower()}")
+        return values
+
+    def identity(self) -> dict[str, Any]:
+        """The values that decide results.
+
+        Defaults are left out, so that a key added by a later release doesn't orphan stored work.
+        """
+        values = {}
+        for name, field in type(self).model_fields.items():
+            value = getattr(self, name)
+            if isinstance(value, Settings):
+                if value.identity():
+                    values[name] = value.identity()
+            elif value != field.default and SPEED_ONLY not in field.metadata:
+                values[name] = value
+        return values
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def load_settings(cls: type[S], source: str, overrides: Sequence[str] = ()) -> S:
+    """Reads the YAML file or packaged config `source`, then applies `key.sub=value` overrides."""
+    values = _read(_locate(source, epath.Path(".")), ())
+    for override in overrides:
+        values = _merge(values, _parse_override(override))
+    return validate(cls, values)
+
+
+def validate(cls: type[S], values: Mapping[str, Any]) -> S:
+    """Builds `cls` from plain values, or says what is wrong with each."""
+    try:
+        return cls.model_validate(values)
+    except pydantic.ValidationError as error:
+        raise UserError("\n".join(_explain(cls, problem) for problem in error.errors())) from None
+
+
+def keys_of(cls: type[Settings]) -> Iterator[str]:
+    """Every dotted key of `cls`, sections included."""
+    for name, field in cls.model_fields.items():
+        yield name
+        for option in typing.get_args(field.annotation) or (field.annotation,):
+            if isinstance(option, type) and issubclass(option, Settings):
+                yield from (f"{name}.{key}" for key in keys_of(option))
+
+
+def _locate(source: str, beside: epath.Path) -> epath.Path:
+    given = epath.Path(source) if "://" in source else beside / source
+    for path in (given, epath.Path(PACKAGED / f"{source}.yaml")):
+        if path.exists() and not path.is_dir():
+            return path
+    names = ", ".join(sorted(path.stem for path in PACKAGED.glob("*.yaml")))
+    raise UserError(f"config {source!r} is neither a file nor a packaged config ({names})")
+
+
+def _read(path: epath.Path, children: tuple[epath.Path, ...]) -> dict[str, Any]:
+    if path.resolve() in children:
+        raise UserError(f"config {path} extends itself")
+    values = _parse_yaml(path.read_bytes(), f"config {path}") or {}
+    if not isinstance(values, dict):
+        raise UserError(f"config {path} must hold keys and values")
+    if (parent := values.pop("extends", None)) is None:
+        return values
+    return _merge(_read(_locate(str(parent), path.parent), (*children, path.resolve())), values)
+
+
+def _parse_yaml(text: str | bytes, name: str) -> Any:
+    try:
+        return YAML(typ="safe", pure=True).load(text)
+    except YAMLError as error:
+        raise UserError(f"{name} is not valid YAML: {str(error).split('To suppress')[0].strip()}") from None
+
+
+def _parse_override(override: str) -> dict[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise UserError(f"an override looks like key.sub=value, not {override!r}")
+    # Anything else stays a string for its field to convert, so paths and templates need no YAML quoting.
+    value = _parse_yaml(text, override) if text == "null" or text[:1] + text[-1:] == "[]" else text
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return value
+
+
+def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_sections = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merge(base[key], value) if both_sections else value
+    return merged
+
+
+def _explain(cls: type[Settings], problem: Mapping[str, Any]) -> str:
+    key, given = ".".join(map(str, problem["loc"])), problem["input"]
+    if problem["type"] == "extra_forbidden":
+        while isinstance(given, dict) and len(given) == 1:
+            ((part, given),) = given.items()
+            key += f".{part}"
+        keys = list(keys_of(cls))
+        misplaced = [valid for valid in keys if valid.endswith(f".{key}")]
+        nearest = difflib.get_close_matches(key, misplaced or keys, n=1, cutoff=0)[0]
+        return f"unknown key {key!r}; the nearest valid key is {nearest!r}"
+    message = problem["msg"].removeprefix("Value error, ")
+    got = "" if isinstance(given, dict) else f" (got {given!r})"
+    return f"{key}: {message}{got}" if key else message

@@ -1,0 +1,42 @@
+"""What goes into the sampler and what comes out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+Stop = Literal["end", "text", "length"]
+"""Why a rollout stopped: it drew a stop id, it wrote the stop text, or it ran out of tokens."""
+
+
+@dataclass(frozen=True)
+class Request:
+    id: tuple[str | int, ...]
+    """Names the result. With the seed, it alone decides the rollout's random stream."""
+    prompt: Sequence[int]
+    """The sampler finds the prefixes that prompts share, and computes each once."""
+    max_tokens: int
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to draw. Changing it compiles nothing."""
+
+    seed: int = 0
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_k: int | None = None
+    top_p: float = 1.0
+    stop_text: str | None = None
+    """Stop at the token that completes this text, however it was tokenised."""
+    choices: tuple[int, ...] = ()
+    """If given, only these ids can be drawn."""
+
+
+@dataclass(frozen=True)
+class Rollout:
+    id: tuple[str | int, ...]
+    tokens: list[int]
+    """As drawn, with the token that stopped it."""
+    logprobs: list[float]
+    """Of each token among the choices, at the temperature (1 if greedy), before top-k and top-p."""
+    stop: Stop

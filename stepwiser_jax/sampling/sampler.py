@@ -1,0 +1,203 @@
+"""The sampler: takes a stream of requests, and yields rollouts as they finish."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from pydantic import Field, PositiveInt
+
+from stepwiser_jax.model.architecture import SAMPLING, Weights, shardings
+from stepwiser_jax.model.decoder import cast
+from stepwiser_jax.model.model import Model, Precision, compute_dtype
+from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.hashing import seed_of
+from stepwiser_jax.runtime.mesh import BATCH, replicas
+from stepwiser_jax.runtime.settings import Settings
+from stepwiser_jax.sampling import steps
+from stepwiser_jax.sampling.batches import bucket, copy_batch, decode_batch, prefill_batch
+from stepwiser_jax.sampling.cache import empty_cache
+from stepwiser_jax.sampling.draw import Rule
+from stepwiser_jax.sampling.requests import Request, Rollout, Sampling, Stop
+from stepwiser_jax.sampling.scheduler import Row, Scheduler, Setup
+
+_REFILL_BELOW = 0.9
+"""While work waits, a burst of decoding ends when this share of its rows is left."""
+
+
+class SamplerConfig(Settings):
+    rows: PositiveInt = 64
+    """Rollouts decoded at once, per replica."""
+    cache_tokens: int = Field(16384, ge=64)
+    """Size of the KV cache, per replica. When it is full, rollouts wait."""
+    page_size: PositiveInt = 16
+    """Tokens per cache page, and the most that a row decodes between visits to the host."""
+    prefill_tokens: PositiveInt = 256
+    """Prompt tokens computed at once, per replica."""
+
+
+@dataclass
+class Counts:
+    prefilled: int = 0
+    """Prompt tokens computed."""
+    generated: int = 0
+    """Tokens returned in rollouts."""
+
+
+class Sampler:
+    """Each data x fsdp slice of its mesh is a replica, with all the weights and a cache of its own.
+
+    Results depend on the weights, the requests and the seed. Their rounding also depends on what is
+    batched together and what is cached, so work that must repeat exactly starts with `forget()`.
+    """
+
+    def __init__(self, model: Model, mesh: Mesh, config: SamplerConfig, precision: Precision = "auto") -> None:
+        self.arch, self.tokenizer, self.counts = model.arch, model.tokenizer, Counts()
+        self._mesh, self._config, self._dtype = mesh, config, compute_dtype(precision, mesh)
+        self._pages = config.cache_tokens // config.page_size
+        self._longest = min(self._pages, math.ceil(model.arch.context / config.page_size))
+        self._cache = empty_cache(model.arch, mesh, self._pages, config.page_size, self._dtype)
+        self._busy = False
+        self.set_weights(model.weights)
+
+    def set_weights(self, weights: Weights) -> None:
+        """Takes weights from any mesh, and drops everything that was cached under the old ones."""
+        self.forget()
+        self._weights = jax.device_put(cast(weights, self._dtype), shardings(self.arch, self._mesh, SAMPLING))
+
+    def forget(self) -> None:
+        """Empties the cache."""
+        self._require_idle()
+        self._replicas = [
+            Scheduler(self._config.rows, self._pages, self._config.page_size) for _ in range(replicas(self._mesh))
+        ]
+
+    def tokens_processed(self) -> int:
+        return self.counts.prefilled + self.counts.generated
+
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Rollout]:
+        """The rollouts of `stream`, in the order of the requests."""
+        rollouts = {rollout.id: rollout for rollout in self.stream(requests, sampling)}
+        if len(rollouts) != len(requests):
+            raise ValueError("requests must have distinct ids")
+        return [rollouts[request.id] for request in requests]
+
+    def stream(self, requests: Iterable[Request | None], sampling: Sampling) -> Iterator[Rollout]:
+        """Reads requests as rows come free, and yields their rollouts in the order of finishing.
+
+        To make requests that depend on earlier rollouts, give None while there is nothing to ask for: the
+        stream then ends only once nothing is running. A rollout that reaches the end of the model's context
+        stops with `length`.
+        """
+        self._require_idle()
+        rule, rows = self._rule(sampling), (request and self._start(request, sampling.seed) for request in requests)
+        self._busy, drained = True, False
+        try:
+            while not drained:
+                self._prepare([self._fill(replica, rows) for replica in self._replicas])
+                drained = not any(replica.running for replica in self._replicas)
+                if not drained:
+                    yield from self._decode(rule, sampling)
+        finally:
+            self._busy = False
+            if not drained:
+                self.forget()
+
+    def _require_idle(self) -> None:
+        if self._busy:
+            raise RuntimeError("the sampler is still yielding an earlier stream; finish or close that first")
+
+    def _start(self, request: Request, seed: int) -> Row:
+        room = self.arch.context - len(request.prompt)
+        if not request.prompt or request.max_tokens < 1:
+            raise ValueError(f"request {request.id} needs a prompt and at least one token to draw")
+        if room < 1:
+            raise UserError(
+                f"a prompt of {len(request.prompt)} tokens fills the model's context of {self.arch.context}"
+            )
+        request = Request(request.id, request.prompt, min(request.max_tokens, room))
+        needed = len(request.prompt) + request.max_tokens + 2 * self._config.page_size
+        if needed > self._config.cache_tokens:
+            raise UserError(f"one rollout may need {needed} tokens of cache; raise sampler.cache_tokens")
+        return Row(request, seed_of(seed, request.id), list(request.prompt))
+
+    def _rule(self, sampling: Sampling) -> Rule:
+        ids = np.arange(self.arch.vocabulary)
+        rule: Any = (
+            np.float32(sampling.temperature),
+            np.int32(sampling.top_k or 0),
+            np.float32(sampling.top_p),
+            np.isin(ids, sampling.choices or ids),
+            np.isin(ids, list(self.tokenizer.stop_ids)),
+        )
+        return jax.device_put(Rule(*rule), NamedSharding(self._mesh, PartitionSpec()))
+
+    def _fill(self, replica: Scheduler, rows: Iterator[Row | None]) -> Setup:
+        """Admits rows until the replica is full. Neighbours, which share prefixes, go to one replica."""
+        setup = Setup()
+        replica.grow()
+        while len(replica.running) < replica.rows:
+            if not replica.waiting and (row := next(rows, None)):
+                replica.waiting.append(row)
+            if not replica.waiting or not replica.admit(setup):
+                break
+        return setup
+
+    def _prepare(self, setups: list[Setup]) -> None:
+        page_size, most = self._config.page_size, max(1, self._config.prefill_tokens // self._config.page_size)
+        pending = max(len(setup.prefills) for setup in setups)
+        for start in range(0, pending, most):
+            count = bucket(pending - start, most, smallest=4)
+            parts = [prefill_batch(s.prefills[start : start + most], count, page_size, self._longest) for s in setups]
+            self._cache = steps.prefill(self.arch, self._mesh, self._weights, self._cache, self._join(parts))
+        count = max(1, self._config.rows // 8)
+        for start in range(0, max(len(setup.copies) for setup in setups), count):
+            parts = [copy_batch(setup.copies[start : start + count], count) for setup in setups]
+            self._cache = steps.copy(self._mesh, self._cache, *self._join(parts))
+        for replica, setup in zip(self._replicas, setups, strict=True):
+            replica.settle(setup)
+            self.counts.prefilled += sum(len(chain[-1].tokens) for chain in setup.prefills)
+
+    def _decode(self, rule: Rule, sampling: Sampling) -> list[Rollout]:
+        page_size, running = self._config.page_size, [replica.running.copy() for replica in self._replicas]
+        count, live = bucket(max(map(len, running)), self._config.rows, smallest=16), sum(map(len, running))
+        # With rows to spare, nothing is gained by returning before a smaller program would do.
+        backlog = any(replica.waiting or len(replica.running) == replica.rows for replica in self._replicas)
+        fewest = math.ceil(_REFILL_BELOW * live) if backlog else math.ceil(live / 4)
+        batch = self._join([decode_batch(rows, count, page_size, self._longest) for rows in running])
+        self._cache, burst = steps.decode(
+            self.arch, self._mesh, page_size, self._weights, self._cache, batch, rule, np.int32(fewest)
+        )
+        tokens, logprobs, counts = (array.tolist() for array in jax.device_get(burst))
+        finished = []
+        for index, (replica, rows) in enumerate(zip(self._replicas, running, strict=True)):
+            for at, row in enumerate(rows, start=index * count):
+                if stop := self._extend(row, tokens[at][: counts[at]], logprobs[at][: counts[at]], sampling):
+                    replica.retire(row)
+                    self.counts.generated += len(row.logprobs)
+                    finished.append(Rollout(row.request.id, row.tokens[len(row.request.prompt) :], row.logprobs, stop))
+        return finished
+
+    def _extend(self, row: Row, tokens: list[int], logprobs: list[float], sampling: Sampling) -> Stop | None:
+        """Appends a burst to its row, up to the token that stops it."""
+        if not math.isfinite(sum(logprobs)):
+            raise UserError("the model's logits are not finite: its weights are damaged, or training diverged")
+        stop_text = (sampling.stop_text or "").encode()
+        for token, logprob in zip(tokens, logprobs, strict=True):
+            row.tokens.append(token)
+            row.logprobs.append(logprob)
+            if stop_text:  # Every token has at least a byte, so this many tokens hold any match that ends here.
+                recent = row.tokens[-min(len(stop_text), len(row.logprobs)) :]
+                if stop_text in b"".join(self.tokenizer.pieces(recent)):
+                    return "text"
+        if row.tokens[-1] in self.tokenizer.stop_ids:
+            return "end"
+        return "length" if row.budget == 0 else None
+
+    def _join(self, parts: Sequence[Any]) -> Any:
+        """Stacks the replicas' arrays into one batch, each part on its own devices."""
+        joined = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+        return jax.device_put(joined, NamedSharding(self._mesh, PartitionSpec(BATCH)))

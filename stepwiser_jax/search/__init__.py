@@ -1,0 +1,1 @@
+"""Solving problems under the guidance of a judge."""

@@ -1,0 +1,199 @@
+"""Estimates Q after each chunk of the policy's own solutions, by Monte Carlo rollouts.
+
+Responses and outcomes go to a `samples` folder that doesn't depend on M, the label rule or how much is
+labelled. This stage draws only what that folder lacks, and writes the solutions that `label` reads.
+"""
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from stepwiser_jax.method.metrics import percent
+from stepwiser_jax.method.sequential import Estimate, Labeller, all_rollouts, estimates
+from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.hashing import fingerprint, seed_of
+from stepwiser_jax.runtime.progress import log, progress
+from stepwiser_jax.runtime.settings import Settings
+from stepwiser_jax.runtime.store import Folder, Row
+from stepwiser_jax.sampling.requests import Sampling
+from stepwiser_jax.search.policy import Policy
+from stepwiser_jax.stages.context import Context
+from stepwiser_jax.stages.rollouts import Annotation, Outcome, Outcomes, RolloutRounds, respond
+from stepwiser_jax.tasks.task import Problem, Split
+
+SPLITS: tuple[Split, ...] = ("train", "validation")
+SAMPLE_SETTINGS = {"responses", "temperature", "max_tokens"}
+"""The settings that a stored response or outcome depends on."""
+
+_OUTCOME_KEY = ("id", "solution", "cut", "index")
+
+
+class AnnotateConfig(Settings):
+    problems: PositiveInt | None = None
+    """Training problems to use, before the pass-rate filter; null for all."""
+    validation_problems: PositiveInt = 256
+    responses: int = Field(16, ge=2)
+    """Per problem. Problems whose responses are all right or all wrong are dropped."""
+    solutions: PositiveInt = 16
+    """Distinct responses labelled per problem, right and wrong ones in turn."""
+    rollouts: PositiveInt = 16
+    """M: per chunk."""
+    adaptive: bool = False
+    """Draw only as many of the M rollouts as the label rule needs."""
+    certainty: float = Field(0.9, gt=0.5, le=1)
+    """With `adaptive` and a relative rule: stop when all M would give the same label with this chance."""
+    stop_when_enough: bool = False
+    """Stop at the number of examples that `train_judge` will read, labelling few solutions of many problems."""
+    temperature: PositiveFloat = 1.0
+    max_tokens: PositiveInt = 8192
+    """Of a response, and of a prefix with its rollout."""
+    shard_problems: PositiveInt = 256
+    """Problems per committed shard."""
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What the later stages will read."""
+
+    labeller: Labeller
+    examples: int
+    balanced: bool
+
+    def met_by(self, labels: Counter[bool]) -> bool:
+        return (2 * min(labels[True], labels[False]) if self.balanced else labels.total()) >= self.examples
+
+
+def run(
+    config: AnnotateConfig, context: Context, demand: Demand, tuned: Folder, samples: Folder, folder: Folder
+) -> dict[str, Any]:
+    annotator = _Annotator(config, context, context.policy(context.load(tuned.path / "latest")), samples)
+    plan = functools.partial(demand.labeller.next_rollouts, certainty=config.certainty)
+    for split, limit in zip(SPLITS, (config.problems, config.validation_problems), strict=True):
+        problems, size = context.task.splits[split][:limit], config.shard_problems
+        limited = config.stop_when_enough and split == "train"
+        # With a limit, every problem has one solution labelled before any has two.
+        passes = [range(rank, rank + 1) for rank in range(config.solutions)] if limited else [range(config.solutions)]
+        labels: Counter[bool] = Counter()
+        tokens = annotator.policy.sampler.tokens_processed
+        with progress(f"annotate {split}", len(passes) * len(problems), "problem", tokens) as advance:
+            for ranks, start in itertools.product(passes, range(0, len(problems), size)):
+                name, shard = f"{split}-{ranks.start:03d}-{start // size:05d}", problems[start : start + size]
+                if not folder.has(name):
+                    rows = annotator.annotate(shard, ranks, plan if config.adaptive else all_rollouts, folder.path.name)
+                    folder.write(name, rows)
+                    folder.save_clock()
+                advance(len(shard))
+                if limited:
+                    for row in folder.table(name).to_pylist():
+                        for solution in row["solutions"]:
+                            labels.update(label.positive for label in demand.labeller.labels(q_of(row, solution)))
+                    if demand.met_by(labels):
+                        break
+        if limited and not demand.met_by(labels):
+            log.warning(f"the problems give fewer than the {demand.examples} examples that train_judge reads")
+    return _summarise(folder)
+
+
+def q_of(row: Row, solution: Row) -> list[Estimate]:
+    """Q before the first chunk and after each, for a solution in a row that this stage wrote."""
+    responses = [status == "correct" for status in row["responses"]]
+    outcomes = [[status == "correct" for status in drawn] for drawn in solution["outcomes"]]
+    return estimates(responses, outcomes, responses[solution["index"]], row["rollouts"])
+
+
+@dataclass
+class _Annotator:
+    config: AnnotateConfig
+    context: Context
+    policy: Policy
+    samples: Folder
+
+    def annotate(self, problems: list[Problem], ranks: range, plan: Any, writer: str) -> Sequence[Row]:
+        """A row per problem, with those of its solutions whose turn is in `ranks`."""
+        config, task = self.config, self.context.task
+        sampling = Sampling(seed_of(self.context.seed, "annotate"), config.temperature)
+        shard = fingerprint([problem.id for problem in problems])
+        if not self.samples.has(name := f"responses-{shard}"):
+            self.samples.write(name, respond(self.policy, task, problems, config.responses, config.max_tokens, sampling))
+        rows = self.samples.table(name).to_pylist()
+        chosen = {row["id"]: list(itertools.islice(self._solutions(row), ranks.start, ranks.stop)) for row in rows}
+        known: Outcomes = {
+            tuple(row[key] for key in _OUTCOME_KEY): Outcome(row["status"], row["tokens"])
+            for row in self.samples.rows(f"outcomes-{shard}")
+        }
+        stored = len(known)
+        rounds = RolloutRounds(self.policy, task, plan, config.rollouts, config.max_tokens, known)
+        rounds.run([annotation for annotations in chosen.values() for annotation in annotations], sampling)
+        if new := sorted(list(known.items())[stored:]):
+            drawn = [dict(zip(_OUTCOME_KEY, key, strict=True)) | outcome._asdict() for key, outcome in new]
+            self.samples.write(f"outcomes-{shard}-{writer}-{ranks.start:03d}", drawn)
+        return [self._describe(row, chosen[row["id"]]) for row in rows]
+
+    def _solutions(self, row: Row) -> Iterator[Annotation]:
+        """A problem's distinct, finished responses, right and wrong in turn; none if it fails the filter."""
+        statuses = [response["status"] for response in row["responses"]]
+        if not 0 < statuses.count("correct") < len(statuses):
+            return
+        sides: dict[bool, dict[tuple[int, ...], int]] = {True: {}, False: {}}
+        for index, response in enumerate(row["responses"]):
+            if response["status"] not in ("truncated", "timed_out"):
+                sides[response["status"] == "correct"].setdefault(tuple(response["tokens"]), index)
+        first = seed_of(self.context.seed, "first", row["id"]) % 2 == 0
+        for pair in itertools.zip_longest(sides[first].items(), sides[not first].items()):
+            for tokens, index in filter(None, pair):
+                if chunks := self.policy.chunks(tokens):
+                    yield Annotation(row, index, [chunk.end for chunk in chunks])
+
+    def _describe(self, row: Row, annotations: list[Annotation]) -> Row:
+        return {
+            "id": row["id"],
+            "problem": row["problem"],
+            "responses": [response["status"] for response in row["responses"]],
+            "response_tokens": sum(len(response["tokens"]) for response in row["responses"]),
+            "rollouts": self.config.rollouts,
+            "solutions": [
+                {
+                    "index": each.solution,
+                    "chunks": [chunk.text for chunk in self.policy.chunks(each.prefix(len(each.ends)))],
+                    "outcomes": [[outcome.status for outcome in drawn] for drawn in each.outcomes],
+                    "rollout_tokens": sum(outcome.tokens for drawn in each.outcomes for outcome in drawn),
+                }
+                for each in annotations
+            ],
+        }
+
+
+def _summarise(folder: Folder) -> dict[str, Any]:
+    counts: Counter[str] = Counter()
+    responses: Counter[str] = Counter()
+    rollouts: Counter[str] = Counter()
+    for split in SPLITS:
+        for row in folder.rows(f"{split}-000"):
+            responses.update(row["responses"])
+            counts.update(problems=1, too_long=not row["responses"], response_tokens=row["response_tokens"])
+            counts.update(kept_problems=0 < row["responses"].count("correct") < len(row["responses"]))
+        solutions = counts["solutions"]
+        for solution in (solution for row in folder.rows(split) for solution in row["solutions"]):
+            rollouts.update(status for drawn in solution["outcomes"] for status in drawn)
+            counts.update(solutions=1, chunks=len(solution["chunks"]), rollout_tokens=solution["rollout_tokens"])
+        if counts["solutions"] == solutions:
+            raise UserError(
+                f"no {split} problem has both right and wrong responses to label (so far: {dict(responses)}). "
+                "Use more problems or responses, fine-tune for longer, or raise annotate.max_tokens."
+            )
+    everything = responses + rollouts
+    for status, advice in (("truncated", "annotate.max_tokens"), ("timed_out", "task.check_seconds")):
+        if everything[status] > 0.05 * everything.total():
+            log.warning(f"{everything[status]} of {everything.total()} samples are {status}, and count as wrong: see {advice}")
+    return {
+        **{name: int(count) for name, count in counts.items()},
+        "pass_rate": percent(responses["correct"], responses.total()),
+        "responses": dict(responses),
+        "rollouts": dict(rollouts),
+        "generated_tokens": counts["response_tokens"] + counts["rollout_tokens"],
+    }

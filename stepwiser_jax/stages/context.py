@@ -1,0 +1,33 @@
+"""What the stages of a run have in common."""
+
+from dataclasses import dataclass
+
+from etils import epath
+from jax.sharding import Mesh
+
+from stepwiser_jax.judging.generative import GenerativeJudge, JudgeConfig
+from stepwiser_jax.method.prompts import Prompts
+from stepwiser_jax.model.model import Model, Precision
+from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
+from stepwiser_jax.search.policy import Policy
+from stepwiser_jax.tasks.task import Task
+from stepwiser_jax.training.checkpoints import load_model
+
+
+@dataclass(frozen=True)
+class Context:
+    seed: int
+    task: Task
+    prompts: Prompts
+    mesh: Mesh
+    precision: Precision
+    sampler: SamplerConfig
+
+    def load(self, checkpoint: epath.Path) -> Model:
+        return load_model(checkpoint, self.mesh)
+
+    def policy(self, model: Model) -> Policy:
+        return Policy(Sampler(model, self.mesh, self.sampler, self.precision), self.prompts.policy)
+
+    def judge(self, model: Model, config: JudgeConfig) -> GenerativeJudge:
+        return GenerativeJudge(Sampler(model, self.mesh, self.sampler, self.precision), self.prompts.judge, config)

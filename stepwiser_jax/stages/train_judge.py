@@ -1,0 +1,171 @@
+"""Trains the judge with GRPO: a reply earns 1 if its verdict is the chunk's label, and otherwise 0."""
+
+import itertools
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Annotated, Any, NamedTuple, Self
+
+import grain
+import jax
+import numpy as np
+import pydantic
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from stepwiser_jax.judging.generative import CLOSING_TOKENS, GenerativeJudge, JudgeConfig, Key
+from stepwiser_jax.judging.judge import CARD, Card
+from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.hashing import seed_of
+from stepwiser_jax.runtime.progress import log
+from stepwiser_jax.runtime.settings import SPEED_ONLY
+from stepwiser_jax.runtime.store import Folder, read_record, write_record
+from stepwiser_jax.stages.context import Context
+from stepwiser_jax.stages.label import Examples
+from stepwiser_jax.tasks.task import Split
+from stepwiser_jax.training.grpo import grpo_step
+from stepwiser_jax.training.loop import Metrics, Validation, train
+from stepwiser_jax.training.losses import GrpoLoss
+from stepwiser_jax.training.trainer import Trainer, TrainerConfig
+
+_COLLAPSE_WINDOW = 10
+
+
+class TrainJudgeConfig(TrainerConfig):
+    learning_rate: PositiveFloat = 1e-6
+    steps: PositiveInt = 800
+    batch: PositiveInt = 1024
+    """Prompts per step."""
+    mini_batch: PositiveInt = 256
+    """Prompts per update."""
+    group: int = Field(4, ge=2)
+    """Replies per prompt."""
+    temperature: PositiveFloat = 1.0
+    clip_low: float = Field(0.2, gt=0, lt=1)
+    clip_high: PositiveFloat = 0.28
+    ratio_cap: float = Field(3.0, gt=1)
+    """The cap on the ratio where the advantage is negative."""
+    kl: NonNegativeFloat = 0.0
+    """The weight of the KL term to the starting model, which is in memory only if this isn't 0."""
+    min_prompt_tokens: NonNegativeInt = 0
+    max_prompt_tokens: PositiveInt = 3096
+    """Examples with shorter or longer prompts are skipped and counted."""
+    length: Annotated[PositiveInt | None, SPEED_ONLY] = None
+    """Tokens per packed row; never fewer than the longest prompt and reply."""
+    validate_every: PositiveInt = 20
+    validation_examples: int = Field(1024, ge=2)
+
+    @pydantic.model_validator(mode="after")
+    def _mini_batches_divide(self) -> Self:
+        if self.batch % self.mini_batch:
+            raise ValueError(f"mini_batch ({self.mini_batch}) must divide batch ({self.batch})")
+        return self
+
+
+class Case(NamedTuple):
+    prompt: list[int]
+    label: bool
+
+
+def run(
+    config: TrainJudgeConfig, asking: JudgeConfig, context: Context, tuned: Folder, labelled: Folder, folder: Folder
+) -> dict[str, Any]:
+    model = context.load(tuned.path / "latest")
+    judge = context.judge(model, asking)
+    reference = jax.tree.map(lambda weight: weight.copy(), model.weights) if config.kl else None
+    loss = GrpoLoss(config.temperature, judge.choices, config.clip_low, config.clip_high, config.ratio_cap, config.kl)
+    updates = config.steps * config.batch // config.mini_batch
+    trainer = Trainer(model, context.mesh, config, loss, updates, context.precision)
+    longest = min(config.max_prompt_tokens, judge.longest_prompt)
+    length = max(config.length or 0, longest + asking.max_tokens + CLOSING_TOKENS)
+    allowed = range(config.min_prompt_tokens, longest + 1)
+    cases, skipped = _cases(judge, labelled, "train", allowed, config.steps * config.batch, context.seed)
+    held_out = list(_cases(judge, labelled, "validation", allowed, config.validation_examples, context.seed)[0])
+
+    def take_step(batch: list[Case], history: list[Metrics]) -> Metrics:
+        judge.sampler.set_weights(trainer.weights)
+        prompts: dict[Key, list[int]] = {
+            (index, member): case.prompt for index, case in enumerate(batch) for member in range(config.group)
+        }
+        replies = judge.reply(prompts, seed_of(context.seed, "grpo", len(history)), config.temperature, scores=False)
+        groups = [replies[start : start + config.group] for start in range(0, len(replies), config.group)]
+        rewards = np.array(
+            [[reply.verdict == case.label for reply in group] for case, group in zip(batch, groups, strict=True)], float
+        )
+        examples = [[reply.example for reply in group] for group in groups]
+        metrics = grpo_step(trainer, examples, rewards, config.mini_batch, length, reference) | {
+            "positive_verdicts": fmean(reply.verdict is True for reply in replies),
+            "positive_labels": fmean(case.label for case in batch),
+            "unparsable": fmean(reply.verdict is None for reply in replies),
+            "reply_tokens": fmean(len(reply.example.response) for reply in replies),
+        }
+        if (symptom := collapse([*history, metrics])) and not collapse(history):
+            log.warning(f"the judge is collapsing at step {len(history) + 1}: {symptom}")
+        return metrics
+
+    def validate() -> float:
+        judge.sampler.set_weights(trainer.weights)
+        return step_accuracy(judge, held_out, seed_of(context.seed, "validate"))
+
+    if not (before := folder.path / "before.json").exists():
+        write_record(before, {"validation_accuracy": validate()})
+    epochs = cases.shuffle(seed_of(context.seed, "epochs") % 2**31).repeat()
+    history = train(
+        trainer,
+        epochs.batch(config.batch, batch_fn=list).to_iter_dataset(grain.ReadOptions(1, 2)),
+        config.steps,
+        take_step,
+        folder,
+        lambda: judge.sampler.tokens_processed() + trainer.tokens_processed,
+        Validation(config.validate_every, validate),
+    )
+    card = Card(prompts=context.prompts, judge=asking, precision=context.precision)
+    write_record(folder.path / CARD, card.model_dump())
+    best = max((m for m in reversed(history) if "validation_accuracy" in m), key=lambda m: m["validation_accuracy"])
+    return {
+        "steps": config.steps,
+        "examples": len(cases),
+        "skipped_examples": skipped,
+        "validation_examples": len(held_out),
+        "validation_accuracy_before": read_record(before)["validation_accuracy"],
+        "validation_accuracy": best["validation_accuracy"],
+        "best_step": best["step"],
+        "collapse": collapse(history),
+    }
+
+
+def _cases(
+    judge: GenerativeJudge, labelled: Folder, split: Split, lengths: range, wanted: int, seed: int
+) -> tuple[grain.MapDataset, int]:
+    """Up to `wanted` random examples whose prompts have an allowed length, and how many were skipped."""
+    shuffled = grain.MapDataset.source(Examples(labelled, split)).shuffle(seed_of(seed, split) % 2**31)
+    cases = shuffled.map(lambda example: Case(judge.prompt(*example[:2]), example[2]))
+    fitting = (index for index in range(len(cases)) if len(cases[index].prompt) in lengths)
+    if not (kept := list(itertools.islice(fitting, wanted))):
+        raise UserError(f"no {split} prompt has from {lengths.start} to {lengths.stop - 1} tokens")
+    if skipped := (kept[-1] + 1 if len(kept) == wanted else len(cases)) - len(kept):
+        log.warning(f"train_judge skips {skipped} {split} examples for the length of their prompts")
+    return grain.MapDataset.source(kept).map(cases.__getitem__), skipped
+
+
+def step_accuracy(judge: GenerativeJudge, cases: Sequence[Case], seed: int) -> float:
+    """The mean of the accuracies on positive and on negative labels, in percent."""
+    prompts: dict[Key, list[int]] = {(index,): case.prompt for index, case in enumerate(cases)}
+    hits: dict[bool, list[bool]] = {}
+    for case, reply in zip(cases, judge.reply(prompts, seed, judge.config.temperature, scores=False), strict=True):
+        hits.setdefault(case.label, []).append(reply.verdict == case.label)
+    return round(100 * fmean(map(fmean, hits.values())), 4)
+
+
+def collapse(history: Sequence[Metrics]) -> str | None:
+    """What has gone wrong over the latest steps, if anything."""
+    if len(recent := history[-_COLLAPSE_WINDOW:]) < _COLLAPSE_WINDOW:
+        return None
+    positive, unparsable, no_signal, reward = (
+        fmean(metrics[name] for metrics in recent) for name in ("positive_verdicts", "unparsable", "no_signal", "reward")
+    )
+    if unparsable > 0.9:
+        return f"{unparsable:.0%} of its replies have no verdict; try judge.force_verdict=true"
+    if not 0.05 <= (share := positive / (1 - unparsable)) <= 0.95:
+        return f"{share:.0%} of its verdicts are positive; check label.balance, or lower the learning rate"
+    if no_signal > 0.95 and reward < 0.7:
+        return f"{no_signal:.0%} of groups give no signal while the reward is {reward:.2f}; raise clip_high"
+    return None

@@ -1,0 +1,1 @@
+"""Tasks: problems, an answer checker and, where known, gold steps."""

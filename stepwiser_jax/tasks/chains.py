@@ -1,0 +1,81 @@
+"""A task that 2 cores can learn: chains such as `3+4*2-1`, worked from left to right modulo 7."""
+
+import operator
+import random
+import re
+from collections.abc import Iterator, Sequence
+
+from pydantic import Field, PositiveInt
+
+from stepwiser_jax.method.verdicts import BOX, WORDS, last_box
+from stepwiser_jax.runtime.hashing import seed_of
+from stepwiser_jax.runtime.settings import Settings
+from stepwiser_jax.tasks.task import Grade, Problem, Split, Task, WorkedCheck
+
+MODULUS = 7
+_OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+
+
+class ChainsConfig(Settings):
+    problems: PositiveInt = 60_000
+    """Drawn with replacement; duplicates are dropped."""
+    longest: int = Field(5, ge=2)
+    """Operations in a chain: from 2 to this many."""
+    slip_rate: float = Field(0.12, ge=0, lt=1)
+    """The share of steps that the worked solutions get wrong."""
+
+
+def draw_problems(config: ChainsConfig, seed: int) -> Iterator[Problem]:
+    """A problem's solution depends only on the seed and its text, so drawing it twice adds nothing."""
+    source = random.Random(seed_of(seed, "chains"))
+    for _ in range(config.problems):
+        text = str(source.randrange(MODULUS)) + "".join(
+            source.choice("+-*") + str(source.randrange(1, MODULUS)) for _ in range(source.randint(2, config.longest))
+        )
+        slips = random.Random(seed_of(seed, "slips", text))
+        answer = _work(text, [0] * config.longest)[1]
+        steps = _work(text, [_slip(slips, config.slip_rate) for _ in range(config.longest)])[0]
+        yield Problem(text, str(answer), "\n".join(steps))
+
+
+class Chains(Task):
+    def __init__(self, splits: dict[Split, list[Problem]], dropped: dict[str, int], seed: int) -> None:
+        super().__init__(splits, dropped)
+        self._seed = seed
+
+    def check(self, answer: str, response: str) -> Grade:
+        if not (box := last_box(response)):
+            return Grade("no_answer")
+        return Grade("correct" if box.content == answer else "incorrect", box.content)
+
+    def first_error(self, problem: str, steps: Sequence[str]) -> int:
+        gold = _work(problem, [0] * len(problem))[0]
+        return next((index for index, step in enumerate(steps) if [step.strip()] != gold[index : index + 1]), -1)
+
+    def worked_checks(self, problem: Problem) -> list[WorkedCheck]:
+        """Teaches what a pretrained model would bring: redo a step and compare the two results.
+
+        The verdict is a coin flip, so that only the Monte Carlo labels can teach it.
+        """
+        source = random.Random(seed_of(self._seed, "check", problem.text))
+        count = len(problem.text) // 2
+        index, slip = source.randrange(count), _slip(source, 0.5)
+        slips = [_slip(source, 0.1) for _ in range(count)]
+        written, redone = (_work(problem.text, [*slips[:index], error, *slips])[0] for error in (slip, 0))
+        remark = f"{redone[index].replace(BOX, '').rstrip('}')} {'different' if slip else 'same'}"
+        return [WorkedCheck(written[: index + 1], f"{remark}{BOX}{WORDS[source.random() < 0.5]}}}")]
+
+
+def _slip(source: random.Random, rate: float) -> int:
+    return source.randrange(1, MODULUS) if source.random() < rate else 0
+
+
+def _work(chain: str, slips: Sequence[int]) -> tuple[list[str], int]:
+    """The steps of a solution whose i-th result is off by `slips[i]`, and its answer."""
+    value, operations, steps = int(chain[0]), re.findall(r"(\D)(\d)", chain), []
+    for (sign, operand), slip in zip(operations, slips, strict=False):
+        result = (_OPERATIONS[sign](value, int(operand)) + slip) % MODULUS
+        shown = f"{BOX}{result}}}" if len(steps) == len(operations) - 1 else result
+        steps.append(f"{value}{sign}{operand}={shown}")
+        value = result
+    return steps, value

@@ -1,0 +1,55 @@
+"""One GRPO step: from groups of rewarded responses to several clipped updates."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from stepwiser_jax.model.architecture import Weights
+from stepwiser_jax.training.losses import group_advantages
+from stepwiser_jax.training.packing import Example, pack
+from stepwiser_jax.training.trainer import Trainer
+
+
+def grpo_step(
+    trainer: Trainer,
+    groups: Sequence[Sequence[Example]],
+    rewards: np.ndarray,
+    mini_batch: int,
+    length: int,
+    reference: Weights | None = None,
+) -> dict[str, float]:
+    """Updates once for every `mini_batch` groups. `rewards` is [groups, group size]."""
+    advantages = group_advantages(rewards)
+    updates, computed = [], 0
+    for start in range(0, len(groups), mini_batch):
+        examples = [
+            replace(example, advantage=advantage)
+            for group, values in zip(groups[start : start + mini_batch], advantages[start:], strict=False)
+            for example, advantage in zip(group, values, strict=True)
+        ]
+        # Without a KL term, zero advantage means zero gradient. Such tokens still count in the average.
+        useful = [example for example in examples if example.advantage or reference]
+        computed += sum(example.trained_tokens for example in useful)
+        # The trainer's own old log-probabilities, not the sampler's, keep rounding out of the ratio.
+        batches = [
+            (batch, trainer.baselines(batch, old=start > 0, reference=reference))
+            for batch in trainer.micro_batches(pack(useful, length))
+        ]
+        updates.append((batches, sum(example.trained_tokens for example in examples)))
+    sums: Counter[str] = Counter()
+    for batches, tokens in updates:
+        sums.update(trainer.update(batches, tokens))
+    tokens = max(1, sum(count for _, count in updates))
+    surprise = -sum(np.sum(example.sampled_logprobs) for group in groups for example in group)
+    return {
+        "reward": float(rewards.mean()),
+        "entropy": float(surprise / tokens),  # The mean surprise of sampled tokens estimates it without bias.
+        "no_signal": float((advantages == 0).all(axis=1).mean()),
+        "clip_fraction": sums["clipped"] / tokens,
+        "sampler_gap": sums["sampler_gap"] / max(1, computed),
+        "loss": sums["loss"] / tokens,
+        "gradient_norm": sums["gradient_norm"] / len(updates),
+        **({"kl": sums["kl"] / tokens} if reference else {}),
+    }

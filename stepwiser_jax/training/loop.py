@@ -1,0 +1,92 @@
+"""The one training loop. Its caller supplies the batches and what a step does with one."""
+
+import json
+import time
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import grain
+
+from stepwiser_jax.runtime.progress import progress
+from stepwiser_jax.runtime.store import Folder, write_text
+from stepwiser_jax.training.checkpoints import Checkpoints
+from stepwiser_jax.training.trainer import Trainer
+
+Metrics = dict[str, Any]
+
+_LOG_SECONDS = 30
+_SHOWN = ("loss", "reward")
+
+
+class Validation(NamedTuple):
+    every: int
+    accuracy: Callable[[], float]
+    """Of the trainer's current weights. The step at which it is highest is kept in `best`."""
+
+
+def train(
+    trainer: Trainer,
+    batches: grain.IterDataset,
+    steps: int,
+    take_step: Callable[[Any, list[Metrics]], Metrics],
+    folder: Folder,
+    tokens: Callable[[], int],
+    validation: Validation | None = None,
+) -> list[Metrics]:
+    """Trains from the checkpoint in `latest`, if any, up to `steps`. Returns the metrics of all steps.
+
+    `take_step` gets a batch and the metrics so far, whose length numbers the step.
+    """
+    iterator, history = iter(batches), []
+    with (
+        closing(Checkpoints(folder.path / "latest", trainer.model)) as latest,
+        closing(_Best(folder, trainer)) as best,
+    ):
+        if latest.step is not None:
+            saved = latest.restore(weights=trainer.weights, optimiser=trainer.state)
+            trainer.weights, trainer.state, history = saved["weights"], saved["optimiser"], saved["notes"]["metrics"]
+            iterator.set_state(saved["notes"]["data"])
+        saved_at = logged_at = time.monotonic()
+        with progress(folder.stage, steps, "step", tokens, done=len(history)) as advance:
+            for step in range(len(history) + 1, steps + 1):
+                metrics = {"step": step, **take_step(next(iterator), history)}
+                if validation and (step % validation.every == 0 or step == steps):
+                    metrics["validation_accuracy"] = validation.accuracy()
+                    best.offer(step, metrics["validation_accuracy"])
+                history.append(metrics)
+                if step == steps or time.monotonic() - saved_at >= 60 * trainer.config.checkpoint_minutes:
+                    notes = {"metrics": history.copy(), "data": iterator.get_state()}
+                    latest.save(step, notes, weights=trainer.weights, optimiser=trainer.state)
+                    folder.save_clock()
+                    saved_at = time.monotonic()
+                if time.monotonic() - logged_at >= _LOG_SECONDS:
+                    logged_at = _write_log(folder, history)
+                advance(1, **{name: metrics[name] for name in _SHOWN if name in metrics})
+    _write_log(folder, history)
+    return history
+
+
+def _write_log(folder: Folder, history: list[Metrics]) -> float:
+    # Written whole: object stores can't append, and a resumed run must not repeat lines.
+    write_text(folder.path / "metrics.jsonl", "".join(json.dumps(metrics) + "\n" for metrics in history))
+    return time.monotonic()
+
+
+class _Best:
+    """The checkpoint with the highest validation accuracy; the later one on a tie."""
+
+    def __init__(self, folder: Folder, trainer: Trainer) -> None:
+        self._path, self._trainer = folder.path / "best", trainer
+        self._checkpoints: Checkpoints | None = None
+
+    def offer(self, step: int, accuracy: float) -> None:
+        kept = self._checkpoints = self._checkpoints or Checkpoints(self._path, self._trainer.model)
+        # A resumed run passes again through steps that it has already offered.
+        if kept.step is None or (step > kept.step and accuracy >= kept.restore()["notes"]["accuracy"]):
+            kept.save(step, {"accuracy": accuracy}, weights=self._trainer.weights)
+            kept.wait()  # Or `latest` could move past a best step that is then lost.
+
+    def close(self) -> None:
+        if self._checkpoints:
+            self._checkpoints.close()
