@@ -28,13 +28,13 @@ sft:
   learning_rate: 2e-3
   schedule: cosine
   warmup_updates: 100
-  micro_batch: 12
+  micro_batch: 4
   remat: false
 
 annotate:
   problems: 512
   validation_problems: 128
-  solutions: 4
+  solutions: 2
   max_tokens: 64
 
 label:

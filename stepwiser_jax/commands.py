@@ -15,7 +15,9 @@ from stepwiser_jax.runtime.settings import load_settings
 
 
 def run(config: str, stages: str | None, overrides: list[str]) -> None:
-    chosen = [] if stages is None else [f"stages={json.dumps([stage.strip() for stage in stages.split(',')])}"]
+    chosen = (
+        [] if stages is None else [f"stages={json.dumps([stage.strip() for stage in stages.split(',')])}"]
+    )
     print(describe_run(pipeline.run(load_settings(Config, config, overrides + chosen))))
 
 
@@ -24,7 +26,9 @@ def judge(judge: str, file: str, temperature: float, seed: int) -> None:
         print(json.dumps({"id": key, **judgment}, default=str), flush=True)
 
 
-def evaluate(data: str, judge: str | None, predictions: str | None, temperature: float, seed: int, as_json: bool) -> None:
+def evaluate(
+    data: str, judge: str | None, predictions: str | None, temperature: float, seed: int, as_json: bool
+) -> None:
     items = read_items(data)
     if predictions is not None:
         report = score(items, read_predictions(predictions, items))

@@ -53,5 +53,7 @@ class Config(Settings):
         }
         for key, length in lengths.items():
             if length + 2 * self.sampler.page_size > self.sampler.cache_tokens:
-                raise ValueError(f"sampler.cache_tokens ({self.sampler.cache_tokens}) is too small for {key} ({length})")
+                raise ValueError(
+                    f"sampler.cache_tokens ({self.sampler.cache_tokens}) is too small for {key} ({length})"
+                )
         return self

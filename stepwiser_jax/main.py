@@ -30,7 +30,9 @@ def _run_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--config", required=True, help="a YAML file, or a packaged config such as demo")
     parser.add_argument("--stages", help="run only these, separated by commas")
-    parser.add_argument("overrides", nargs="*", default=[], metavar="key.sub=value", help="changes to the config")
+    parser.add_argument(
+        "overrides", nargs="*", default=[], metavar="key.sub=value", help="changes to the config"
+    )
     return parser
 
 
@@ -58,7 +60,9 @@ def _judging_parser(name: str, description: str) -> argparse.ArgumentParser:
         return float(text)
 
     parser = argparse.ArgumentParser(prog=f"stepwiser {name}", description=description, allow_abbrev=False)
-    parser.add_argument("--temperature", type=temperature, default=0.0, help="the judge's; 0, greedy, by default")
+    parser.add_argument(
+        "--temperature", type=temperature, default=0.0, help="the judge's; 0, greedy, by default"
+    )
     parser.add_argument("--seed", type=int, default=0, help="for a temperature above 0")
     return parser
 

@@ -40,7 +40,9 @@ def run(config: Config) -> dict[str, Folder]:
         for folder in wanted:
             for need in folder.needs:
                 if not folder.finished and not need.finished and need not in wanted:
-                    raise UserError(f"{folder.stage} needs {need.stage}, which hasn't finished with these settings")
+                    raise UserError(
+                        f"{folder.stage} needs {need.stage}, which hasn't finished with these settings"
+                    )
         _record(config, run_dir, plan)
         for folder in wanted:
             if folder.finished:
@@ -52,7 +54,9 @@ def run(config: Config) -> dict[str, Folder]:
     return {folder.stage: folder for folder in plan if folder.finished}
 
 
-def _plan(c: Config, run_dir: epath.Path, context: Context, start: StartingModel, items: Sequence[Item]) -> Plan:
+def _plan(
+    c: Config, run_dir: epath.Path, context: Context, start: StartingModel, items: Sequence[Item]
+) -> Plan:
     """Each stage's folder, named by all that its results depend on, and its work."""
     task = context.task
     problems = {
@@ -72,7 +76,9 @@ def _plan(c: Config, run_dir: epath.Path, context: Context, start: StartingModel
         prompts=[c.prompts.policy, c.prompts.judge if teaches_checking else None],
         seed=c.seed,
     )
-    drawing = c.annotate.model_dump(include=annotate.SAMPLE_SETTINGS) | {"check_seconds": c.task.check_seconds}
+    drawing = c.annotate.model_dump(include=annotate.SAMPLE_SETTINGS) | {
+        "check_seconds": c.task.check_seconds
+    }
     samples = Folder(run_dir, "samples", settings=drawing, tuned=tuned)
     demand = annotate.Demand(c.label.labeller(), c.train_judge.steps * c.train_judge.batch, c.label.balance)
     annotated = Folder(
@@ -81,12 +87,19 @@ def _plan(c: Config, run_dir: epath.Path, context: Context, start: StartingModel
         settings=c.annotate,
         tuned=tuned,
         samples=samples.identity(),
-        rule=dataclasses.asdict(demand.labeller) if c.annotate.adaptive or c.annotate.stop_when_enough else None,
+        rule=dataclasses.asdict(demand.labeller)
+        if c.annotate.adaptive or c.annotate.stop_when_enough
+        else None,
         budget=[demand.examples, demand.balanced] if c.annotate.stop_when_enough else None,
     )
     labelled = Folder(run_dir, "label", settings=c.label, annotated=annotated)
     trained = Folder(
-        run_dir, "train_judge", settings=c.train_judge, judge=c.judge, prompt=c.prompts.judge, labelled=labelled
+        run_dir,
+        "train_judge",
+        settings=c.train_judge,
+        judge=c.judge,
+        prompt=c.prompts.judge,
+        labelled=labelled,
     )
     benchmark = fingerprint([dataclasses.astuple(item) for item in items])
     evaluated = Folder(run_dir, "evaluate", items=benchmark, trained=trained)

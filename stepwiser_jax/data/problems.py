@@ -61,7 +61,9 @@ def read_problems(source: str) -> Iterator[tuple[Split, Problem]]:
         rows = read_tfds(source.removeprefix("tfds:"))
     else:
         files = find_files(source)
-        rows = ((file.stem if len(files) > 1 else "", record) for file in files for record in read_records(file))
+        rows = (
+            (file.stem if len(files) > 1 else "", record) for file in files for record in read_records(file)
+        )
     for name, record in rows:
         named = [_SPLIT_NAMES[word] for word in re.findall("[a-z]+", name.lower()) if word in _SPLIT_NAMES]
         yield named[0] if named else "train", read_problem(record)
@@ -96,7 +98,11 @@ def split_problems(
     A split that the data lacks is taken from the training problems by hash, so no seed or file order
     moves a problem between splits. A problem found in several splits stays in the most held-out one.
     """
-    shares: dict[Split, float] = {"test": config.test_share, "validation": config.validation_share, "train": 1}
+    shares: dict[Split, float] = {
+        "test": config.test_share,
+        "validation": config.validation_share,
+        "train": 1,
+    }
     kept: dict[str, tuple[Split, Problem]] = {}
     dropped: Counter[str] = Counter()
     for split, problem in sorted(problems, key=lambda pair: list(shares).index(pair[0])):
@@ -116,5 +122,7 @@ def split_problems(
             split = "test" if place < test else "validation"
         splits[split].append(problem)
     if empty := [split for split, members in splits.items() if not members]:
-        raise UserError(f"the task's {len(kept)} problem(s) leave the {empty[0]} split empty; add more, or raise its share")
+        raise UserError(
+            f"the task's {len(kept)} problem(s) leave the {empty[0]} split empty; add more, or raise its share"
+        )
     return splits, dict(dropped)

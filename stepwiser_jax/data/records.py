@@ -63,7 +63,9 @@ def _from_hub(source: str) -> epath.Path:
         )
     except Exception as error:  # The client's errors share no base class.
         reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"can't fetch {source} ({reason}). Check the name and network, or give a local path.") from None
+        raise UserError(
+            f"can't fetch {source} ({reason}). Check the name and network, or give a local path."
+        ) from None
     return epath.Path(folder) / inside
 
 
@@ -87,7 +89,9 @@ def _parquet(path: epath.Path) -> Iterator[tuple[str, Any]]:
 def _json(path: epath.Path) -> Iterator[tuple[str, Any]]:
     try:
         data = path.read_bytes()
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = data.decode(
+            "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        )
     except OSError as error:
         raise UserError(f"can't read {path}: {error}") from None
     except UnicodeDecodeError as error:

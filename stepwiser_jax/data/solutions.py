@@ -45,7 +45,9 @@ def read_items(source: str) -> list[Item]:
         for index, record in enumerate(read_records(file)):
             steps, label = _steps(record), record.pick("label")
             if type(label) is not int or not -1 <= label < len(steps):
-                raise record.error(f"label must be -1 or the index of one of the {len(steps)} steps, not {label!r}")
+                raise record.error(
+                    f"label must be -1 or the index of one of the {len(steps)} steps, not {label!r}"
+                )
             if not isinstance(correct := record.fields.get("final_answer_correct"), bool | None):
                 raise record.error(f"final_answer_correct must be true or false, not {correct!r}")
             key = str(record.fields.get("id", f"{file.stem}-{index}"))
@@ -80,7 +82,9 @@ def _prediction(record: Record) -> int | None:
         if type(value) not in (int, float) or value < -1 or value % 1:
             raise record.error(f"first_error must be a step's index, -1 or null, not {value!r:.40}")
         return int(value)
-    if not isinstance(value, list) or not all(s is None or (type(s) in (int, float) and 0 <= s <= 1) for s in value):
+    if not isinstance(value, list) or not all(
+        s is None or (type(s) in (int, float) and 0 <= s <= 1) for s in value
+    ):
         raise record.error(f"step_scores must be a list of probabilities, not {value!r:.40}")
     return first_error([None if score is None else score >= 0.5 for score in value]) if value else None
 

@@ -19,9 +19,13 @@ def read_tfds(name: str) -> Iterator[tuple[str, Record]]:
         builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
     except Exception as error:  # Builders raise whatever their downloads do.
         reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"can't prepare tfds:{name} ({reason}). Check the name and network, or give a file.") from None
+        raise UserError(
+            f"can't prepare tfds:{name} ({reason}). Check the name and network, or give a file."
+        ) from None
     for split in ("train", "validation", "test"):
         if split in builder.info.splits:
             for index, row in enumerate(grain.MapDataset.source(builder.as_data_source(split))):
-                fields = {key: value.decode() if isinstance(value, bytes) else value for key, value in row.items()}
+                fields = {
+                    key: value.decode() if isinstance(value, bytes) else value for key, value in row.items()
+                }
                 yield split, Record(fields, f"tfds:{name}, {split} row {index + 1}")

@@ -50,7 +50,9 @@ class GenerativeJudge:
         self._context = min(config.context, sampler.arch.context) - CLOSING_TOKENS
         self.longest_prompt = self._context - min(config.max_tokens, self._context // 4)
         positive, negative = (sampler.tokenizer.encode(f"{BOX}{WORDS[side]}}}") for side in (True, False))
-        fork = next((at for at, pair in enumerate(zip(positive, negative, strict=False)) if pair[0] != pair[1]), None)
+        fork = next(
+            (at for at, pair in enumerate(zip(positive, negative, strict=False)) if pair[0] != pair[1]), None
+        )
         if fork is None:
             raise UserError("the model's tokenizer can't tell Positive from Negative")
         self._box = positive[:fork]
@@ -70,23 +72,37 @@ class GenerativeJudge:
             Request(key, prompt, min(self.config.max_tokens, self._context - len(prompt)))
             for key, prompt in prompts.items()
         ]
-        rollouts = self.sampler.sample(requests, Sampling(seed, temperature, stop_text=BOX if forced else None))
+        rollouts = self.sampler.sample(
+            requests, Sampling(seed, temperature, stop_text=BOX if forced else None)
+        )
         verdicts = {
             rollout.id: parse_verdict(tokenizer.decode(rollout.tokens)) if rollout.stop == "end" else None
             for rollout in rollouts
         }
         # One more token, limited to the two verdicts, gives the score. The analysis is still in the cache.
         leads = {r.id: self._lead(r) for r in rollouts if forced or (scores and verdicts[r.id] is not None)}
-        requests = [Request((*key, "verdict"), prompts[key] + kept + added, 1) for key, (kept, added) in leads.items()]
+        requests = [
+            Request((*key, "verdict"), prompts[key] + kept + added, 1) for key, (kept, added) in leads.items()
+        ]
         draws = self.sampler.sample(requests, Sampling(seed, temperature, choices=self.choices))
         draw_of = dict(zip(leads, draws, strict=True))
         replies = []
         for rollout in rollouts:
-            prompt, draw, text = prompts[rollout.id], draw_of.get(rollout.id), tokenizer.decode(rollout.tokens)
-            verdict, example = verdicts[rollout.id], Example(prompt, rollout.tokens, sampled_logprobs=rollout.logprobs)
+            prompt, draw, text = (
+                prompts[rollout.id],
+                draw_of.get(rollout.id),
+                tokenizer.decode(rollout.tokens),
+            )
+            verdict, example = (
+                verdicts[rollout.id],
+                Example(prompt, rollout.tokens, sampled_logprobs=rollout.logprobs),
+            )
             if forced and draw:
                 kept, added = leads[rollout.id]
-                verdict, text = draw.tokens[0] == self.choices[0], tokenizer.decode(kept + added).rpartition("\\boxed")[0]
+                verdict, text = (
+                    draw.tokens[0] == self.choices[0],
+                    tokenizer.decode(kept + added).rpartition("\\boxed")[0],
+                )
                 example = Example(
                     prompt,
                     kept + added + draw.tokens,
@@ -115,7 +131,9 @@ class GenerativeJudge:
             if tokens[at] in self.choices:
                 return tokens[:at], []
         # The box was tokenised so that no single token decides the verdict. Open it again in the usual way.
-        return tokens[:before], tokenizer.encode(data[ends[before] : start].decode(errors="ignore"))[:4] + self._box
+        return tokens[:before], tokenizer.encode(data[ends[before] : start].decode(errors="ignore"))[
+            :4
+        ] + self._box
 
     def _score(self, draw: Rollout, temperature: float) -> float:
         drawn, other = math.exp(draw.logprobs[0]), -math.expm1(draw.logprobs[0])

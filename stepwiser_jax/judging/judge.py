@@ -101,7 +101,9 @@ def judge_solutions(
         if fits[index] and all(reply.verdict for reply in given)
         for step in range(len(given), len(prompts[index]))[: 1 if stop_at_error else None]
     ]:
-        asked: dict[Key, list[int]] = {(i, str(solutions[i].id), step): prompts[i][step] for i, step in pending}
+        asked: dict[Key, list[int]] = {
+            (i, str(solutions[i].id), step): prompts[i][step] for i, step in pending
+        }
         for (index, _), reply in zip(pending, judge.reply(asked, seed, temperature), strict=True):
             replies[index].append(reply)
     return [

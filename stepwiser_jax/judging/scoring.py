@@ -32,5 +32,9 @@ def score(items: Sequence[Item], predictions: Mapping[str, int | None], too_long
         "f1_coin_flip": coin_flip["f1"],
         "unparsable": percent(sum(predictions[item.id] is None for item in covered) - too_long, len(covered)),
         "too_long": percent(too_long, len(covered)),
-        "coverage": {"scored": len(covered), "items": len(items), "unknown_ids": len(predictions) - len(covered)},
+        "coverage": {
+            "scored": len(covered),
+            "items": len(items),
+            "unknown_ids": len(predictions) - len(covered),
+        },
     }

@@ -22,7 +22,9 @@ def segment(solution: str) -> list[str]:
     """
     gap = r"\n[^\S\n]*\n\s*" if re.search(r"\n[^\S\n]*\n", solution.strip()) else r"\n\s*"
     blocks = _blocks(solution)
-    cuts = [match.end() for match in re.finditer(gap, solution) if not bisect.bisect(blocks, match.start()) % 2]
+    cuts = [
+        match.end() for match in re.finditer(gap, solution) if not bisect.bisect(blocks, match.start()) % 2
+    ]
     chunks: list[str] = []
     previous = ""
     for start, end in itertools.pairwise([0, *cuts, len(solution)]):
@@ -62,7 +64,9 @@ def escape(text: str) -> str:
 
 def tag(chunks: Sequence[str]) -> str:
     """Wraps each chunk in tags. The white space between chunks stays outside them."""
-    return "".join(f"{OPEN}{escape(chunk.strip())}{CLOSE}{chunk[len(chunk.rstrip()) :]}" for chunk in chunks).strip()
+    return "".join(
+        f"{OPEN}{escape(chunk.strip())}{CLOSE}{chunk[len(chunk.rstrip()) :]}" for chunk in chunks
+    ).strip()
 
 
 def untag(text: str) -> str:
@@ -85,7 +89,9 @@ def find_chunks(pieces: Sequence[bytes]) -> list[Chunk]:
     token_ends = list(itertools.accumulate(map(len, pieces)))
     # A chunk starts at an opening tag that has text after it, except the first, which starts the response.
     parts = itertools.pairwise([*(m.start() for m in re.finditer(OPEN.encode(), data)), len(data)])
-    starts = [start for start, end in parts if _TAG.sub(b"", data[start:end]).decode(errors="replace").strip()]
+    starts = [
+        start for start, end in parts if _TAG.sub(b"", data[start:end]).decode(errors="replace").strip()
+    ]
     chunks = []
     for start, end in itertools.pairwise([0, *starts[1:], len(data)]):
         span = data[start:end].rstrip()

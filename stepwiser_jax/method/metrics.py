@@ -32,7 +32,9 @@ def first_error_f1(subsets: Mapping[str, Sequence[Outcome]]) -> dict[str, Any]:
     reports, scored = {}, []
     for index, (name, outcomes) in enumerate(subsets.items()):
         groups = [[outcome.hit for outcome in outcomes if outcome.flawless == side] for side in (False, True)]
-        error, correct = (_means(hits, 2 * index + side) if hits else None for side, hits in enumerate(groups))
+        error, correct = (
+            _means(hits, 2 * index + side) if hits else None for side, hits in enumerate(groups)
+        )
         f1 = None if error is None or correct is None else harmonic_mean(error, correct)
         scored += [] if f1 is None else [f1]
         reports[name] = {
@@ -42,7 +44,9 @@ def first_error_f1(subsets: Mapping[str, Sequence[Outcome]]) -> dict[str, Any]:
             "count": len(outcomes),
         }
         if f1 is None:
-            lacking = " and no ".join(kind for kind, hits in zip(("wrong", "right"), groups, strict=True) if not hits)
+            lacking = " and no ".join(
+                kind for kind, hits in zip(("wrong", "right"), groups, strict=True) if not hits
+            )
             reports[name]["note"] = f"has no {lacking} solutions, so it has no F1 and is left out of the mean"
     return {**_with_interval("f1", jnp.stack(scored).mean(axis=0) if scored else None), "subsets": reports}
 

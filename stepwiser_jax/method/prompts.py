@@ -51,7 +51,9 @@ class Prompts(Settings):
                 template = epath.Path(template).read_text()
             used = jinja2.meta.find_undeclared_variables(_JINJA.parse(template))
             if not required <= used <= allowed:
-                raise ValueError(f"must use {sorted(required)} and may use {sorted(allowed)}, but uses {sorted(used)}")
+                raise ValueError(
+                    f"must use {sorted(required)} and may use {sorted(allowed)}, but uses {sorted(used)}"
+                )
             _compile(template).render(problem="?", previous=["?"], chunk="?")
         except (OSError, jinja2.TemplateError) as error:
             raise ValueError(f"can't use the template: {error}") from None

@@ -58,7 +58,10 @@ def _futures(estimate: Estimate, afresh: bool) -> list[tuple[Fraction, float]]:
     kept, n = (0, estimate.full) if afresh else (estimate.successes, estimate.left)
     a, b = estimate.successes + 0.5, estimate.drawn - estimate.successes + 0.5
     return [
-        (Fraction(kept + k, estimate.full), math.comb(n, k) * math.exp(_log_beta(a + k, b + n - k) - _log_beta(a, b)))
+        (
+            Fraction(kept + k, estimate.full),
+            math.comb(n, k) * math.exp(_log_beta(a + k, b + n - k) - _log_beta(a, b)),
+        )
         for k in range(n + 1)
     ]
 
@@ -96,7 +99,9 @@ class Labeller:
                 open_cuts = [at for at in ((cut,) if absolute else (cut, cut - 1)) if q[at].left]
                 least_known = min(open_cuts, key=lambda at: q[at].drawn)
                 # Rounds grow with what is drawn, so that a doubtful label takes few of them.
-                wanted[least_known] = min(q[least_known].left, max(1 if absolute else 2, q[least_known].drawn // 3))
+                wanted[least_known] = min(
+                    q[least_known].left, max(1 if absolute else 2, q[least_known].drawn // 3)
+                )
             if self.stop_at_negative and (wanted or chance <= 0.5):
                 break
         return wanted

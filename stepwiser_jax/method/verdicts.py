@@ -7,7 +7,9 @@ from typing import NamedTuple
 BOX = "\\boxed{"
 WORDS = {True: "Positive", False: "Negative"}
 
-_VERDICT = re.compile(r"\s*(?:\\(?:text|textbf|mathrm|mathbf)\s*\{)?\s*(positive|negative)[\s.}]*", re.I | re.A)
+_VERDICT = re.compile(
+    r"\s*(?:\\(?:text|textbf|mathrm|mathbf)\s*\{)?\s*(positive|negative)[\s.}]*", re.I | re.A
+)
 
 
 class Box(NamedTuple):

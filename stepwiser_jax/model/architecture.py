@@ -57,7 +57,7 @@ class Weight(NamedTuple):
 
 
 def describe(arch: Architecture) -> dict[str, Weight]:
-    """Every weight by name. Checkpoints store these names and shapes."""
+    """Every weight by name, output axes first. Checkpoints store these names and shapes."""
     hidden, head, mlp = {"hidden": arch.hidden}, {"head_size": arch.head_size}, {"mlp": arch.mlp}
     # Fused so that one product serves all: each KV head's queries, then its key, then its value.
     qkv = {"kv_heads": arch.kv_heads, "qkv": arch.group + 2, **head}
@@ -66,11 +66,12 @@ def describe(arch: Architecture) -> dict[str, Weight]:
     reads, depth = arch.hidden**-0.5, 2 * arch.layers
     layer = {
         "attention_norm": scale,
-        "qkv": Weight(hidden | qkv, 0, reads),
-        "out": Weight(queries | hidden, 0, (arch.heads * arch.head_size * depth) ** -0.5),
+        "qkv": Weight(qkv | hidden, 0, reads),
+        "out": Weight(hidden | queries, 0, (arch.heads * arch.head_size * depth) ** -0.5),
         "mlp_norm": scale,
-        "gate_up": Weight(hidden | {"gate_up": 2} | mlp, 0, reads),
-        "down": Weight(mlp | hidden, 0, (arch.mlp * depth) ** -0.5),
+        "gate": Weight(mlp | hidden, 0, reads),
+        "up": Weight(mlp | hidden, 0, reads),
+        "down": Weight(hidden | mlp, 0, (arch.mlp * depth) ** -0.5),
     }
     if arch.family == "qwen2":
         layer["qkv_bias"] = Weight(qkv, 0, 0)
@@ -99,7 +100,9 @@ def shardings(arch: Architecture, mesh: Mesh, rules: dict[str, str]) -> dict[str
 def initialise(arch: Architecture, mesh: Mesh, seed: int) -> Weights:
     random, placed = np.random.default_rng(seed), shardings(arch, mesh, TRAINING)
     return {
-        name: jax.device_put(np.float32(random.normal(weight.mean, weight.deviation, weight.shape)), placed[name])
+        name: jax.device_put(
+            np.float32(random.normal(weight.mean, weight.deviation, weight.shape)), placed[name]
+        )
         for name, weight in describe(arch).items()
     }
 

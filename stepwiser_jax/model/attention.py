@@ -20,8 +20,13 @@ def packed_attention(reach: Array) -> Attend:
     def block(q: Array, k: Array, v: Array, at: slice) -> Array:
         k, v = k[:, : at.stop], v[:, : at.stop]
         visible = (index[: at.stop] <= index[at, None]) & (index[at, None] < reach[:, None, : at.stop])
-        scores = jnp.where(visible[:, None, None], project("btkgd,bskd->bkgts", q[:, at], k), -jnp.inf)
-        return project("bkgts,bskd->btkgd", jax.nn.softmax(scores), v)
+        # Batch axes first and one matrix per KV head: any other order makes XLA transpose the scores.
+        q, k, v = q[:, at].transpose(0, 2, 3, 1, 4), k.swapaxes(1, 2), v.swapaxes(1, 2)
+        scores = project("bkgtd,bksd->bkgts", q, k) + jnp.where(visible, 0, -jnp.inf)[:, None, None]
+        weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
+        return (project("bkgts,bksd->bkgtd", weights, v) / weights.sum(axis=-1, keepdims=True)).transpose(
+            0, 3, 1, 2, 4
+        )
 
     def attend(q: Array, k: Array, v: Array, cache: None) -> tuple[Array, None]:
         if q.shape[1] <= QUERY_BLOCK:

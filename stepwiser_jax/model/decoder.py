@@ -15,6 +15,9 @@ from stepwiser_jax.runtime.mesh import BATCH
 Attend = Callable[[Array, Array, Array, Any], tuple[Array, Any]]
 """(scaled queries [B, T, KV, G, D], keys and values [B, T, KV, D], a layer's cache) -> (output, cache)."""
 
+_FEW_ROWS = 64
+"""XLA's CPU kernel repacks its right operand on every call. Up to this many rows, that had better be `x`."""
+
 
 def cast(weights: Weights, dtype: str) -> Weights:
     """Rounds the weights to the precision of the matrix products. Norm scales stay as they are."""
@@ -24,6 +27,21 @@ def cast(weights: Weights, dtype: str) -> Weights:
 def project(subscripts: str, x: Array, weight: Array) -> Array:
     # A float32 result keeps the residual stream exact, and a bfloat16 one is far slower on CPU.
     return jnp.einsum(subscripts, x.astype(weight.dtype), weight, preferred_element_type=jnp.float32)
+
+
+def linear(x: Array, weight: Array) -> Array:
+    """[..., inputs] times [outputs..., inputs], as one plain matrix product: others transpose the weight."""
+    rows, matrix = x.reshape(-1, x.shape[-1]), weight.reshape(-1, x.shape[-1])
+
+    def rows_first() -> Array:
+        return project("ri,oi->ro", rows, matrix)
+
+    def weight_first() -> Array:
+        return jax.lax.optimization_barrier(project("oi,ri->or", matrix, rows.astype(matrix.dtype))).T
+
+    few = len(rows) <= _FEW_ROWS
+    result = jax.lax.platform_dependent(cpu=weight_first, default=rows_first) if few else rows_first()
+    return result.reshape(*x.shape[:-1], *weight.shape[:-1])
 
 
 def rms_norm(x: Array, scale: Array, epsilon: float) -> Array:
@@ -42,18 +60,21 @@ class Layer(nnx.Module):
 
     def __call__(self, x: Array, turn: tuple[Array, Array], cache: Any, attend: Attend) -> tuple[Array, Any]:
         arch, w = self.arch, {name: weight[...] for name, weight in self.weights.items()}
-        qkv = project("bth,hkgd->btkgd", rms_norm(x, w["attention_norm"], arch.norm_epsilon), w["qkv"])
+        qkv = linear(rms_norm(x, w["attention_norm"], arch.norm_epsilon), w["qkv"])
         if arch.family == "qwen2":
             qkv += w["qkv_bias"]
         q, k, v = jnp.split(qkv, [arch.group, arch.group + 1], axis=3)
         if arch.family == "qwen3":
-            q, k = rms_norm(q, w["query_norm"], arch.norm_epsilon), rms_norm(k, w["key_norm"], arch.norm_epsilon)
+            q, k = (
+                rms_norm(q, w["query_norm"], arch.norm_epsilon),
+                rms_norm(k, w["key_norm"], arch.norm_epsilon),
+            )
         q, k, v = rotate(q, *turn) * arch.head_size**-0.5, rotate(k, *turn)[..., 0, :], v[..., 0, :]
         dtype = w["qkv"].dtype
         attended, cache = attend(q.astype(dtype), k.astype(dtype), v.astype(dtype), cache)
-        x += project("btkgd,kgdh->bth", attended, w["out"])
-        gate_up = project("bth,hgm->btgm", rms_norm(x, w["mlp_norm"], arch.norm_epsilon), w["gate_up"])
-        return x + project("btm,mh->bth", jax.nn.silu(gate_up[:, :, 0]) * gate_up[:, :, 1], w["down"]), cache
+        x += linear(attended.reshape(*x.shape[:2], -1), w["out"].reshape(arch.hidden, -1))
+        normed = rms_norm(x, w["mlp_norm"], arch.norm_epsilon)
+        return x + linear(jax.nn.silu(linear(normed, w["gate"])) * linear(normed, w["up"]), w["down"]), cache
 
 
 class Decoder(nnx.Module):
@@ -68,11 +89,21 @@ class Decoder(nnx.Module):
         self.head = self.embedding if arch.tied else nnx.Param(weights["head"])
 
     def __call__(
-        self, tokens: Array, positions: Array, attend: Attend, caches: list[Any] | None = None, remat: bool = False
+        self,
+        tokens: Array,
+        positions: Array,
+        attend: Attend,
+        caches: list[Any] | None = None,
+        remat: bool = False,
     ) -> tuple[Array, list[Any]]:
         """Hidden states [B, T, H] of `tokens` [B, T], and each layer's updated cache."""
         angles = positions[:, :, None, None, None] * rope_frequencies(self.arch)
-        turn = jnp.cos(angles), jnp.sin(angles)
+        # In a loop of one turn, or XLA fuses the sines into every layer and computes them for every head.
+        turn = jax.lax.while_loop(
+            lambda turn: turn[0].max() > 1.5,
+            lambda _: (jnp.cos(angles), jnp.sin(angles)),
+            (jnp.full_like(angles, 2), angles),
+        )
 
         @jax.jit  # Traced once for all layers.
         def apply(layer: Layer, x: Array, cache: Any) -> tuple[Array, Any]:
@@ -85,7 +116,7 @@ class Decoder(nnx.Module):
         return rms_norm(x, self.final_norm[...], self.arch.norm_epsilon), updated
 
     def logits(self, hidden: Array) -> Array:
-        logits = project("...h,vh->...v", hidden, self.head[...])
+        logits = linear(hidden, self.head[...])
         if self.arch.tokens < self.arch.vocabulary:
             return jnp.where(jnp.arange(self.arch.vocabulary) < self.arch.tokens, logits, -jnp.inf)
         return logits

@@ -44,7 +44,8 @@ _LAYER_SOURCES = {
     "key_norm": ["self_attn.k_norm.weight"],
     "out": ["self_attn.o_proj.weight"],
     "mlp_norm": ["post_attention_layernorm.weight"],
-    "gate_up": ["mlp.gate_proj.weight", "mlp.up_proj.weight"],
+    "gate": ["mlp.gate_proj.weight"],
+    "up": ["mlp.up_proj.weight"],
     "down": ["mlp.down_proj.weight"],
 }
 _OTHER_SOURCES = {
@@ -91,7 +92,9 @@ def inspect(folder: Path) -> tuple[Architecture, Tokenizer]:
     config = _read_json(folder / "config.json")
     generation = folder / "generation_config.json"
     # Only the stop ids: a model's own top-k, top-p or repetition penalty would bias every rollout.
-    stops = [file.get("eos_token_id") for file in (config, _read_json(generation) if generation.exists() else {})]
+    stops = [
+        file.get("eos_token_id") for file in (config, _read_json(generation) if generation.exists() else {})
+    ]
     read_architecture(config)  # An unsupported model is better named as such than as a bad tokenizer.
     stop_ids = [int(token) for ids in stops if ids is not None for token in np.ravel(ids)]
     tokenizer = Tokenizer.load(epath.Path(folder), stop_ids)
@@ -101,7 +104,9 @@ def inspect(folder: Path) -> tuple[Architecture, Tokenizer]:
 def read_architecture(written: dict[str, Any], tokens: int | None = None) -> Architecture:
     """From the contents of config.json, as transformers 4 or 5 writes it."""
     if (family := written.get("model_type")) not in FAMILIES:
-        raise UserError(f"model_type {family!r} is not supported; the decoder implements {', '.join(FAMILIES)}")
+        raise UserError(
+            f"model_type {family!r} is not supported; the decoder implements {', '.join(FAMILIES)}"
+        )
     rope = written.get("rope_scaling") or written.get("rope_parameters") or {}
     for key, value in _FIXED.items():
         if (found := (written | rope).get(key, value)) not in (value, None):
@@ -144,17 +149,25 @@ def read_weights(folder: Path, arch: Architecture, mesh: Mesh) -> Weights:
         needed = {tensor for tensors in sources.values() for tensor in tensors}
         unused = {tensor for tensor in holder.keys() - needed if not tensor.endswith("rotary_emb.inv_freq")}
         if arch.tied and {"lm_head.weight", _OTHER_SOURCES["embedding"]} <= holder.keys():
-            head, embedding = (holder[_OTHER_SOURCES[n]].get_tensor(_OTHER_SOURCES[n]) for n in ("head", "embedding"))
+            head, embedding = (
+                holder[_OTHER_SOURCES[n]].get_tensor(_OTHER_SOURCES[n]) for n in ("head", "embedding")
+            )
             unused -= {"lm_head.weight"} if np.array_equal(head, embedding) else set()
         if odd := sorted(needed - holder.keys() or unused):
             fault = "lack" if odd[0] in needed else "hold the unexpected"
-            raise UserError(f"the weights in {folder} don't fit its config.json: they {fault} tensor {odd[0]}")
+            raise UserError(
+                f"the weights in {folder} don't fit its config.json: they {fault} tensor {odd[0]}"
+            )
         for name, weight in describe(arch).items():
             tensors = [holder[tensor].get_tensor(tensor).astype(np.float32) for tensor in sources[name]]
             try:
-                weights[name] = jax.device_put(_arrange(name, tensors, arch).reshape(weight.shape), placed[name])
+                weights[name] = jax.device_put(
+                    _arrange(name, tensors, arch).reshape(weight.shape), placed[name]
+                )
             except ValueError:
-                raise UserError(f"{sources[name][0]} in {folder} has a shape that config.json rules out") from None
+                raise UserError(
+                    f"{sources[name][0]} in {folder} has a shape that config.json rules out"
+                ) from None
     return weights
 
 
@@ -166,12 +179,10 @@ def _sources(name: str) -> list[str]:
 
 
 def _arrange(name: str, tensors: list[np.ndarray], arch: Architecture) -> np.ndarray:
-    """Fuses tensors stored as [output, input] into the element order of `describe`."""
-    if name in _OTHER_SOURCES:
-        return tensors[0]
+    """Fuses tensors into the element order of `describe`."""
     if "qkv" in name:
-        return np.concatenate([t.T.reshape(*t.shape[1:], arch.kv_heads, -1) for t in tensors], axis=-1)
-    return np.concatenate([tensor.T for tensor in tensors], axis=-1)
+        return np.concatenate([tensor.reshape(arch.kv_heads, -1) for tensor in tensors], axis=1)
+    return tensors[0]
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -185,4 +196,6 @@ def _read_json(path: Path) -> dict[str, Any]:
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise UserError(f"{path.parent} is not a Hugging Face model: can't read {path.name} ({error})") from None
+        raise UserError(
+            f"{path.parent} is not a Hugging Face model: can't read {path.name} ({error})"
+        ) from None

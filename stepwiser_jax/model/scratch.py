@@ -46,7 +46,9 @@ class ScratchConfig(Settings):
         return self
 
     def architecture(self, tokens: int) -> Architecture:
-        return Architecture(family="llama", head_size=self.hidden // self.heads, tokens=tokens, tied=True, **dict(self))
+        return Architecture(
+            family="llama", head_size=self.hidden // self.heads, tokens=tokens, tied=True, **dict(self)
+        )
 
 
 def create(config: ScratchConfig, texts: Iterable[str], mesh: Mesh, seed: int) -> Model:
@@ -78,7 +80,9 @@ def train_pieces(texts: Iterable[str], size: int) -> sentencepiece.SentencePiece
             minloglevel=2,
         )
     except RuntimeError as error:
-        raise UserError(f"can't train a tokenizer of model.scratch.vocabulary={size} pieces: {error}") from None
+        raise UserError(
+            f"can't train a tokenizer of model.scratch.vocabulary={size} pieces: {error}"
+        ) from None
     return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
 
 
@@ -93,7 +97,11 @@ def convert_pieces(pieces: sentencepiece.SentencePieceProcessor) -> Tokenizer:
     ]
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, unk_token="<unk>", byte_fallback=True))
     backend.normalizer = tokenizers.normalizers.Replace(" ", "▁")
-    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
     backend.add_special_tokens(_CONTROLS)
     backend.add_tokens([AddedToken(marker, normalized=False) for marker in _MARKERS])
-    return Tokenizer(PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|end|>", chat_template=_CHAT_TEMPLATE))
+    return Tokenizer(
+        PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|end|>", chat_template=_CHAT_TEMPLATE)
+    )

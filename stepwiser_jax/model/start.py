@@ -39,7 +39,10 @@ class StartingModel:
         self._scratch, self._mesh, self._seed = config.scratch, mesh, seed
         self.identity: Any
         if config.scratch:
-            arch, self.identity = config.scratch.architecture(config.scratch.vocabulary), config.scratch.identity()
+            arch, self.identity = (
+                config.scratch.architecture(config.scratch.vocabulary),
+                config.scratch.identity(),
+            )
         else:
             assert config.source
             self._folder = huggingface.fetch(config.source, config.revision)

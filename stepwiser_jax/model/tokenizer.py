@@ -32,7 +32,9 @@ class Tokenizer:
         self._full.no_truncation()
         self._full.no_padding()
         spec = json.loads(self._full.to_str())
-        self._controls = {token["content"]: token["id"] for token in spec["added_tokens"] if _is_control(token)}
+        self._controls = {
+            token["content"]: token["id"] for token in spec["added_tokens"] if _is_control(token)
+        }
         longest_first = sorted(self._controls, key=len, reverse=True)
         self._control_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._plain = _plain_encoder(spec)
@@ -75,7 +77,11 @@ class Tokenizer:
             return self._full.encode(self._chat(text), add_special_tokens=False).ids
         ids: list[int] = []
         for part in self._control_pattern.split(self._chat(_PLACEHOLDER)):
-            ids += [self._controls[part]] if part in self._controls else self.encode(part.replace(_PLACEHOLDER, text))
+            ids += (
+                [self._controls[part]]
+                if part in self._controls
+                else self.encode(part.replace(_PLACEHOLDER, text))
+            )
         return ids
 
     def pieces(self, ids: Sequence[int]) -> list[bytes]:
@@ -86,7 +92,10 @@ class Tokenizer:
         return b"".join(self.pieces(ids)).decode(errors="replace")
 
     def _chat(self, user: str, reply: str | None = None) -> str:
-        turns = [{"role": "user", "content": user}, *([{"role": "assistant", "content": reply}] if reply else [])]
+        turns = [
+            {"role": "user", "content": user},
+            *([{"role": "assistant", "content": reply}] if reply else []),
+        ]
         return self._wrapped.apply_chat_template(
             turns, tokenize=False, add_generation_prompt=not reply, **_TEMPLATE_VARIABLES
         )

@@ -33,8 +33,16 @@ def describe_scores(report: Mapping[str, Any]) -> str:
             "",
             f"Scored {coverage['scored']} of {coverage['items']} items. Unparsable: {_figure(report, 'unparsable')}%. "
             f"Too long: {_figure(report, 'too_long')}%. A coin flip's F1: {_figure(report, 'f1_coin_flip')}.",
-            *(f"{_printable(name)} {subset['note']}." for name, subset in report["subsets"].items() if "note" in subset),
-            *([f"{count} predictions have ids that the data lacks."] if (count := coverage["unknown_ids"]) else []),
+            *(
+                f"{_printable(name)} {subset['note']}."
+                for name, subset in report["subsets"].items()
+                if "note" in subset
+            ),
+            *(
+                [f"{count} predictions have ids that the data lacks."]
+                if (count := coverage["unknown_ids"])
+                else []
+            ),
         ]
     )
 
@@ -63,7 +71,9 @@ def _headline(stage: str, s: Mapping[str, Any]) -> str:
 def _example(row: Row) -> Iterator[str]:
     yield f"Problem: {_printable(row['problem'])}"
     for index, (chunk, step) in enumerate(zip(row["chunks"], row["steps"], strict=True)):
-        yield f"  chunk {index}: {_printable(chunk)}" + ("   <- the true first error" if index == row["label"] else "")
+        yield f"  chunk {index}: {_printable(chunk)}" + (
+            "   <- the true first error" if index == row["label"] else ""
+        )
         score = "" if step["score"] is None else f" (P(positive) = {step['score']:.2f})"
         yield f"    judge: {_printable(step['analysis'])} -> {step['verdict'] or 'no verdict'}{score}"
 

@@ -42,7 +42,11 @@ class Settings(pydantic.BaseModel):
     @classmethod
     def _refuse_flags_as_numbers(cls, values: Any) -> Any:
         for name, field in cls.model_fields.items():
-            if isinstance(values, dict) and isinstance(values.get(name), bool) and field.annotation is not bool:
+            if (
+                isinstance(values, dict)
+                and isinstance(values.get(name), bool)
+                and field.annotation is not bool
+            ):
                 raise ValueError(f"{name} can't be {str(values[name]).lower()}")
         return values
 

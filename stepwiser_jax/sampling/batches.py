@@ -31,7 +31,9 @@ def prefill_batch(chains: Sequence[list[Page]], count: int, page_size: int, long
 
 
 def copy_batch(copies: Sequence[tuple[Page, Page]], count: int) -> tuple[Any, Any]:
-    return _column([pair[0].slot for pair in copies], count), _column([p[1].slot for p in copies], count, NOWHERE)
+    return _column([pair[0].slot for pair in copies], count), _column(
+        [p[1].slot for p in copies], count, NOWHERE
+    )
 
 
 def decode_batch(rows: list[Row], count: int, page_size: int, longest: int) -> DecodeBatch:
@@ -47,11 +49,18 @@ def decode_batch(rows: list[Row], count: int, page_size: int, longest: int) -> D
         seeds=_table([divmod(row.seed, 2**32) for row in rows], count, 2, dtype=np.uint32),
         drawn=_column([len(row.logprobs) for row in rows], count),
         shared=_column(shared, count) * page_size,
-        pages=_table([_slots(row.pages[skip:]) for row, skip in zip(rows, shared, strict=True)], count, longest),
+        pages=_table(
+            [_slots(row.pages[skip:]) for row, skip in zip(rows, shared, strict=True)], count, longest
+        ),
         trunks=Reads(
-            queries=_table([[index for index, _ in group] for group in groups], tiles, TRUNK_READERS, NOWHERE),
-            pages=_table([_slots(rows[index].pages[:pages]) for (index, pages), *_ in groups], tiles, longest),
-            limits=_table([[pages for _, pages in group] for group in groups], tiles, TRUNK_READERS) * page_size,
+            queries=_table(
+                [[index for index, _ in group] for group in groups], tiles, TRUNK_READERS, NOWHERE
+            ),
+            pages=_table(
+                [_slots(rows[index].pages[:pages]) for (index, pages), *_ in groups], tiles, longest
+            ),
+            limits=_table([[pages for _, pages in group] for group in groups], tiles, TRUNK_READERS)
+            * page_size,
         ),
     )
 
@@ -64,7 +73,9 @@ def _column(values: Sequence[int], count: int, fill: int = 0) -> Any:
     return _table([values], 1, count, fill)[0]
 
 
-def _table(lines: Sequence[Sequence[int]], count: int, width: int, fill: int = 0, dtype: type = np.int32) -> Any:
+def _table(
+    lines: Sequence[Sequence[int]], count: int, width: int, fill: int = 0, dtype: type = np.int32
+) -> Any:
     table: np.ndarray = np.full((count, width), fill, dtype)
     for index, line in enumerate(lines):
         table[index, : len(line)] = line

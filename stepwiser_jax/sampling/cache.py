@@ -34,7 +34,10 @@ class Reads(NamedTuple):
 
 
 def empty_cache(arch: Architecture, mesh: Mesh, pages: int, page_size: int, dtype: str) -> list[LayerCache]:
-    shape, sharding = (arch.kv_heads, replicas(mesh) * pages, page_size, arch.head_size), NamedSharding(mesh, _PAGES)
+    shape, sharding = (
+        (arch.kv_heads, replicas(mesh) * pages, page_size, arch.head_size),
+        NamedSharding(mesh, _PAGES),
+    )
     return [
         (jnp.zeros(shape, dtype, device=sharding), jnp.zeros(shape, dtype, device=sharding))
         for _ in range(arch.layers)
@@ -76,8 +79,8 @@ def paged_attention(mesh: Mesh, pages: Array, offsets: Array, reads: Sequence[Re
 
 
 _UNSEEN = -1e30  # Finite, so that a query with nothing to read gives 0 and not NaN.
-import os
-_B = eval(os.environ.get("BLK", "(32, 64, 128, 8)"))
+_LONE_BLOCKS, _SHARED_BLOCKS = (32, 64), (128, 8)
+"""Keys in a block and blocks in a turn of the loop, for tiles of one query and of many."""
 
 
 class _Softmax(NamedTuple):
@@ -99,7 +102,7 @@ def _read(queries: Array, cache: LayerCache, reads: Reads, total: _Softmax) -> _
     """
     kv_heads, _, page_size, head_size = cache[0].shape
     tiles, width = reads.queries.shape
-    keys_wanted, at_once = _B[:2] if width == 1 else _B[2:]
+    keys_wanted, at_once = _LONE_BLOCKS if width == 1 else _SHARED_BLOCKS
     span = min(max(1, keys_wanted // page_size), reads.pages.shape[1])
     block_keys, at_once = span * page_size, min(at_once, tiles)
     counts = -(-reads.limits.max(axis=1) // block_keys)
@@ -117,16 +120,22 @@ def _read(queries: Array, cache: LayerCache, reads: Reads, total: _Softmax) -> _
             .reshape(at_once, kv_heads, block_keys, head_size)
             for pool in cache
         )
-        rows = reads.queries[tile]
-        visible = ((block * block_keys + jnp.arange(block_keys))[:, None] < reads.limits[tile][..., None])[:, :, None, None]
-        scores = jnp.where(visible, project("nwkgd,nksd->nwkgs", queries[rows], k), _UNSEEN)
-        peak = total.peak.at[rows].max(scores.max(axis=-1), mode="drop")
-        weights = jnp.where(visible, jnp.exp(scores - peak[rows][..., None]), 0)
-        decay = jnp.exp(total.peak - peak)
+        # Everything below is [blocks, KV, width, G, ...].
+        at = reads.queries[tile][:, None], jnp.arange(kv_heads)[:, None]
+        visible = (block * block_keys + jnp.arange(block_keys))[:, None] < reads.limits[tile][..., None]
+        # Keys as the left operand, which XLA's CPU kernel doesn't repack.
+        scores = jnp.moveaxis(
+            jax.lax.optimization_barrier(project("nksd,nkwgd->nkswg", k, queries[at])), 2, -1
+        )
+        scores += jnp.where(visible, 0, -jnp.inf)[:, None, :, None]
+        peak = total.peak.at[at].max(scores.max(axis=-1), mode="drop")
+        weights, decay = jnp.exp(scores - peak[at][..., None]), jnp.exp(total.peak - peak)
         return _Softmax(
             peak,
-            (total.weight * decay).at[rows].add(weights.sum(axis=-1), mode="drop"),
-            (total.weighted * decay[..., None]).at[rows].add(project("nwkgs,nksd->nwkgd", weights, v), mode="drop"),
+            (total.weight * decay).at[at].add(weights.sum(axis=-1), mode="drop"),
+            (total.weighted * decay[..., None])
+            .at[at]
+            .add(project("nkwgs,nksd->nkwgd", weights, v), mode="drop"),
         )
 
     return jax.lax.fori_loop(0, -(-ends[-1] // at_once), add_blocks, total)

@@ -36,7 +36,9 @@ def draw(logits: Array, uniforms: Array, rule: Rule) -> tuple[Array, Array]:
         return _inverse_cdf(_keep_heaviest(kept, kept, rule.top_p * kept.sum(axis=-1)), uniforms)
 
     truncated = (rule.top_k > 0) | (rule.top_p < 1)
-    tokens = jax.lax.switch(jnp.where(greedy, 2, truncated), [sample, sample_truncated, lambda: logits.argmax(-1)])
+    tokens = jax.lax.switch(
+        jnp.where(greedy, 2, truncated), [sample, sample_truncated, lambda: logits.argmax(-1)]
+    )
     chosen = jnp.take_along_axis(logits - peak, tokens[:, None], axis=-1)[:, 0]
     # Summing the others apart keeps 1 - p exact when p is nearly 1, as a sure verdict's is.
     others = jnp.where(jnp.arange(logits.shape[-1]) == tokens[:, None], 0, weights).sum(axis=-1)
@@ -52,7 +54,9 @@ def _keep_heaviest(weights: Array, worth: Array, wanted: Array) -> Array:
 
     def try_bit(index: Array, threshold: Array) -> Array:
         higher = threshold | (1 << (29 - index))
-        return jnp.where(jnp.where(bits >= higher[:, None], worth, 0).sum(axis=-1) >= wanted, higher, threshold)
+        return jnp.where(
+            jnp.where(bits >= higher[:, None], worth, 0).sum(axis=-1) >= wanted, higher, threshold
+        )
 
     threshold = jax.lax.fori_loop(0, 30, try_bit, jnp.zeros(len(weights), jnp.int32))
     return jnp.where(bits >= threshold[:, None], weights, 0)
@@ -64,7 +68,9 @@ def _inverse_cdf(weights: Array, uniforms: Array) -> Array:
     width = 2 ** math.ceil(math.log2(size) / 2)
     blocks = jnp.pad(weights, ((0, 0), (0, -size % width))).reshape(rows, -1, width)
     block = _pick(blocks.sum(axis=-1), uniforms[:, 0])
-    return block * width + _pick(jnp.take_along_axis(blocks, block[:, None, None], axis=1)[:, 0], uniforms[:, 1])
+    return block * width + _pick(
+        jnp.take_along_axis(blocks, block[:, None, None], axis=1)[:, 0], uniforms[:, 1]
+    )
 
 
 def _pick(weights: Array, uniform: Array) -> Array:

@@ -54,7 +54,9 @@ class Sampler:
     batched together and what is cached, so work that must repeat exactly starts with `forget()`.
     """
 
-    def __init__(self, model: Model, mesh: Mesh, config: SamplerConfig, precision: Precision = "auto") -> None:
+    def __init__(
+        self, model: Model, mesh: Mesh, config: SamplerConfig, precision: Precision = "auto"
+    ) -> None:
         self.arch, self.tokenizer, self.counts = model.arch, model.tokenizer, Counts()
         self._mesh, self._config, self._dtype = mesh, config, compute_dtype(precision, mesh)
         self._pages = config.cache_tokens // config.page_size
@@ -72,7 +74,8 @@ class Sampler:
         """Empties the cache."""
         self._require_idle()
         self._replicas = [
-            Scheduler(self._config.rows, self._pages, self._config.page_size) for _ in range(replicas(self._mesh))
+            Scheduler(self._config.rows, self._pages, self._config.page_size)
+            for _ in range(replicas(self._mesh))
         ]
 
     def tokens_processed(self) -> int:
@@ -93,7 +96,10 @@ class Sampler:
         stops with `length`.
         """
         self._require_idle()
-        rule, rows = self._rule(sampling), (request and self._start(request, sampling.seed) for request in requests)
+        rule, rows = (
+            self._rule(sampling),
+            (request and self._start(request, sampling.seed) for request in requests),
+        )
         self._busy, drained = True, False
         try:
             while not drained:
@@ -147,11 +153,17 @@ class Sampler:
         return setup
 
     def _prepare(self, setups: list[Setup]) -> None:
-        page_size, most = self._config.page_size, max(1, self._config.prefill_tokens // self._config.page_size)
+        page_size, most = (
+            self._config.page_size,
+            max(1, self._config.prefill_tokens // self._config.page_size),
+        )
         pending = max(len(setup.prefills) for setup in setups)
         for start in range(0, pending, most):
             count = bucket(pending - start, most, smallest=4)
-            parts = [prefill_batch(s.prefills[start : start + most], count, page_size, self._longest) for s in setups]
+            parts = [
+                prefill_batch(s.prefills[start : start + most], count, page_size, self._longest)
+                for s in setups
+            ]
             self._cache = steps.prefill(self.arch, self._mesh, self._weights, self._cache, self._join(parts))
         count = max(1, self._config.rows // 8)
         for start in range(0, max(len(setup.copies) for setup in setups), count):
@@ -178,18 +190,24 @@ class Sampler:
                 if stop := self._extend(row, tokens[at][: counts[at]], logprobs[at][: counts[at]], sampling):
                     replica.retire(row)
                     self.counts.generated += len(row.logprobs)
-                    finished.append(Rollout(row.request.id, row.tokens[len(row.request.prompt) :], row.logprobs, stop))
+                    finished.append(
+                        Rollout(row.request.id, row.tokens[len(row.request.prompt) :], row.logprobs, stop)
+                    )
         return finished
 
     def _extend(self, row: Row, tokens: list[int], logprobs: list[float], sampling: Sampling) -> Stop | None:
         """Appends a burst to its row, up to the token that stops it."""
         if not math.isfinite(sum(logprobs)):
-            raise UserError("the model's logits are not finite: its weights are damaged, or training diverged")
+            raise UserError(
+                "the model's logits are not finite: its weights are damaged, or training diverged"
+            )
         stop_text = (sampling.stop_text or "").encode()
         for token, logprob in zip(tokens, logprobs, strict=True):
             row.tokens.append(token)
             row.logprobs.append(logprob)
-            if stop_text:  # Every token has at least a byte, so this many tokens hold any match that ends here.
+            if (
+                stop_text
+            ):  # Every token has at least a byte, so this many tokens hold any match that ends here.
                 recent = row.tokens[-min(len(stop_text), len(row.logprobs)) :]
                 if stop_text in b"".join(self.tokenizer.pieces(recent)):
                     return "text"

@@ -113,7 +113,9 @@ def decode(
         live = state.live & ~rule.stops[tokens] & (burst.counts < batch.budgets)
         return State(state.step + 1, tokens, live, cache, burst)
 
-    empty = Burst(jnp.zeros((count, page_size), jnp.int32), jnp.zeros((count, page_size)), jnp.zeros(count, jnp.int32))
+    empty = Burst(
+        jnp.zeros((count, page_size), jnp.int32), jnp.zeros((count, page_size)), jnp.zeros(count, jnp.int32)
+    )
     end = jax.lax.while_loop(
         lambda state: (state.step < page_size) & (state.live.sum() >= fewest),
         advance,

@@ -65,17 +65,26 @@ def chunk_reset(
 ) -> list[Search]:
     """Searches all problems in step. When every attempt at a chunk is rejected, the best-scored one stays."""
     prompts = [policy.prompt(problem.text) for problem in problems]
-    searches = [Search(p, prompt, policy.room(prompt, max_tokens)) for p, prompt in zip(problems, prompts, strict=True)]
+    searches = [
+        Search(p, prompt, policy.room(prompt, max_tokens))
+        for p, prompt in zip(problems, prompts, strict=True)
+    ]
     while active := [search for search in searches if not search.finished]:
         requests = [
-            Request((s.problem.id, len(s.rounds), len(s.rounds[-1])), s.prompt + s.tokens, s.room - len(s.tokens))
+            Request(
+                (s.problem.id, len(s.rounds), len(s.rounds[-1])), s.prompt + s.tokens, s.room - len(s.tokens)
+            )
             for s in active
         ]
         rollouts = policy.sampler.sample(requests, replace(sampling, stop_text=CLOSE))
         texts = [policy.text(rollout.tokens).strip() for rollout in rollouts]
         asked: dict[Key, list[int]] = {}
         for search, rollout, text in zip(active, rollouts, texts, strict=True):
-            if text and len(prompt := judge.prompt(search.problem.text, [*search.steps, text])) <= judge.longest_prompt:
+            if (
+                text
+                and len(prompt := judge.prompt(search.problem.text, [*search.steps, text]))
+                <= judge.longest_prompt
+            ):
                 asked["judge", *rollout.id] = prompt
         replies = dict(zip(asked, judge.reply(asked, sampling.seed, judge.config.temperature), strict=True))
         for search, rollout, text in zip(active, rollouts, texts, strict=True):

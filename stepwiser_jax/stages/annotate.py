@@ -77,21 +77,29 @@ def run(
         problems, size = context.task.splits[split][:limit], config.shard_problems
         limited = config.stop_when_enough and split == "train"
         # With a limit, every problem has one solution labelled before any has two.
-        passes = [range(rank, rank + 1) for rank in range(config.solutions)] if limited else [range(config.solutions)]
+        passes = (
+            [range(rank, rank + 1) for rank in range(config.solutions)]
+            if limited
+            else [range(config.solutions)]
+        )
         labels: Counter[bool] = Counter()
         tokens = annotator.policy.sampler.tokens_processed
         with progress(f"annotate {split}", len(passes) * len(problems), "problem", tokens) as advance:
             for ranks, start in itertools.product(passes, range(0, len(problems), size)):
                 name, shard = f"{split}-{ranks.start:03d}-{start // size:05d}", problems[start : start + size]
                 if not folder.has(name):
-                    rows = annotator.annotate(shard, ranks, plan if config.adaptive else all_rollouts, folder.path.name)
+                    rows = annotator.annotate(
+                        shard, ranks, plan if config.adaptive else all_rollouts, folder.path.name
+                    )
                     folder.write(name, rows)
                     folder.save_clock()
                 advance(len(shard))
                 if limited:
                     for row in folder.table(name).to_pylist():
                         for solution in row["solutions"]:
-                            labels.update(label.positive for label in demand.labeller.labels(q_of(row, solution)))
+                            labels.update(
+                                label.positive for label in demand.labeller.labels(q_of(row, solution))
+                            )
                     if demand.met_by(labels):
                         break
         if limited and not demand.met_by(labels):
@@ -119,9 +127,13 @@ class _Annotator:
         sampling = Sampling(seed_of(self.context.seed, "annotate"), config.temperature)
         shard = fingerprint([problem.id for problem in problems])
         if not self.samples.has(name := f"responses-{shard}"):
-            self.samples.write(name, respond(self.policy, task, problems, config.responses, config.max_tokens, sampling))
+            self.samples.write(
+                name, respond(self.policy, task, problems, config.responses, config.max_tokens, sampling)
+            )
         rows = self.samples.table(name).to_pylist()
-        chosen = {row["id"]: list(itertools.islice(self._solutions(row), ranks.start, ranks.stop)) for row in rows}
+        chosen = {
+            row["id"]: list(itertools.islice(self._solutions(row), ranks.start, ranks.stop)) for row in rows
+        }
         known: Outcomes = {
             tuple(row[key] for key in _OUTCOME_KEY): Outcome(row["status"], row["tokens"])
             for row in self.samples.rows(f"outcomes-{shard}")
@@ -180,7 +192,9 @@ def _summarise(folder: Folder) -> dict[str, Any]:
         solutions = counts["solutions"]
         for solution in (solution for row in folder.rows(split) for solution in row["solutions"]):
             rollouts.update(status for drawn in solution["outcomes"] for status in drawn)
-            counts.update(solutions=1, chunks=len(solution["chunks"]), rollout_tokens=solution["rollout_tokens"])
+            counts.update(
+                solutions=1, chunks=len(solution["chunks"]), rollout_tokens=solution["rollout_tokens"]
+            )
         if counts["solutions"] == solutions:
             raise UserError(
                 f"no {split} problem has both right and wrong responses to label (so far: {dict(responses)}). "
@@ -189,7 +203,9 @@ def _summarise(folder: Folder) -> dict[str, Any]:
     everything = responses + rollouts
     for status, advice in (("truncated", "annotate.max_tokens"), ("timed_out", "task.check_seconds")):
         if everything[status] > 0.05 * everything.total():
-            log.warning(f"{everything[status]} of {everything.total()} samples are {status}, and count as wrong: see {advice}")
+            log.warning(
+                f"{everything[status]} of {everything.total()} samples are {status}, and count as wrong: see {advice}"
+            )
     return {
         **{name: int(count) for name, count in counts.items()},
         "pass_rate": percent(responses["correct"], responses.total()),

@@ -30,4 +30,6 @@ class Context:
         return Policy(Sampler(model, self.mesh, self.sampler, self.precision), self.prompts.policy)
 
     def judge(self, model: Model, config: JudgeConfig) -> GenerativeJudge:
-        return GenerativeJudge(Sampler(model, self.mesh, self.sampler, self.precision), self.prompts.judge, config)
+        return GenerativeJudge(
+            Sampler(model, self.mesh, self.sampler, self.precision), self.prompts.judge, config
+        )

@@ -46,22 +46,27 @@ def _from_task(task: Task) -> list[Item]:
 
 
 def run(
-    items: Sequence[Item], asking: JudgeConfig, context: Context, tuned: Folder, trained: Folder, folder: Folder
+    items: Sequence[Item],
+    asking: JudgeConfig,
+    context: Context,
+    tuned: Folder,
+    trained: Folder,
+    folder: Folder,
 ) -> dict[str, Any]:
     seed = seed_of(context.seed, "evaluate")
 
     def evaluate(name: str, checkpoint: epath.Path) -> dict[str, Any]:
         judge = context.judge(context.load(checkpoint), asking)
 
-        def predict(shard: list[Item], stop_at_error: bool = True) -> list[Row]:
-            judgments = judge_solutions(judge, shard, seed, asking.temperature, stop_at_error)
+        def predict(shard: list[Item]) -> list[Row]:
+            judgments = judge_solutions(judge, shard, seed, asking.temperature, stop_at_error=True)
             return [{"id": item.id, **judgment} for item, judgment in zip(shard, judgments, strict=True)]
 
         folder.fill(name, items, SHARD, predict, judge.sampler.tokens_processed)
-        if name == "after":  # Chosen by its label alone, and judged to the end, to show what the judge writes.
+        if name == "after":  # Chosen by its label alone, and judged as the `judge` command would.
             shown = next((item for item in items if 0 < item.label < len(item.steps) - 1), items[0])
             truth = {"problem": shown.problem, "chunks": shown.steps, "label": shown.label}
-            folder.write("example", [predict([shown], stop_at_error=False)[0] | truth])
+            folder.write("example", [{**judge_solutions(judge, [shown])[0], **truth}])
         rows = list(folder.rows(name))
         too_long = sum(row["status"] == "too_long" for row in rows)
         return score(items, {row["id"]: row["first_error"] for row in rows}, too_long)

@@ -43,7 +43,11 @@ def run(config: LabelConfig, task: Task, seed: int, annotated: Folder, folder: F
         labels: list[bool] = []
         solutions = 0
         for name in annotated.names(split):
-            rows = [_label(labeller, task, row, s) for row in annotated.table(name).to_pylist() for s in row["solutions"]]
+            rows = [
+                _label(labeller, task, row, s)
+                for row in annotated.table(name).to_pylist()
+                for s in row["solutions"]
+            ]
             for number, row in enumerate(rows, start=solutions):
                 places += [(number, step) for step in range(len(row["labels"]))]
                 labels += row["labels"]
@@ -54,10 +58,18 @@ def run(config: LabelConfig, task: Task, seed: int, annotated: Folder, folder: F
         balanced = config.balance or split == "validation"
         kept = balance(labels, seed_of(seed, "balance", split)) if balanced else range(len(labels))
         if not kept:
-            raise UserError(f"all {len(labels)} {split} labels are the same; annotate more, or change label.rule")
-        examples = [{"solution": places[i][0], "step": places[i][1], "label": labels[i] != config.flip} for i in kept]
+            raise UserError(
+                f"all {len(labels)} {split} labels are the same; annotate more, or change label.rule"
+            )
+        examples = [
+            {"solution": places[i][0], "step": places[i][1], "label": labels[i] != config.flip} for i in kept
+        ]
         folder.write(f"examples-{split}", examples)
-        summary[split] = {"labels": len(labels), "positive": percent(sum(labels), len(labels)), "examples": len(kept)}
+        summary[split] = {
+            "labels": len(labels),
+            "positive": percent(sum(labels), len(labels)),
+            "examples": len(kept),
+        }
     return {"agreement": percent(sum(agreed), len(agreed)), **summary}
 
 
@@ -80,13 +92,17 @@ class Examples:
     """The examples of a split as a random-access source: (problem, chunks up to the judged one, label)."""
 
     def __init__(self, folder: Folder, split: Split) -> None:
-        tables = [folder.table(name).select(["problem", "chunks"]) for name in folder.names(f"solutions-{split}")]
+        tables = [
+            folder.table(name).select(["problem", "chunks"]) for name in folder.names(f"solutions-{split}")
+        ]
         self._solutions, self._examples = pa.concat_tables(tables), folder.table(f"examples-{split}")
 
     def __len__(self) -> int:
         return len(self._examples)
 
     def __getitem__(self, index: int) -> tuple[str, list[str], bool]:
-        solution, step, label = (self._examples[name][index].as_py() for name in ("solution", "step", "label"))
+        solution, step, label = (
+            self._examples[name][index].as_py() for name in ("solution", "step", "label")
+        )
         problem, chunks = (self._solutions[name][solution].as_py() for name in ("problem", "chunks"))
         return problem, chunks[: step + 1], label

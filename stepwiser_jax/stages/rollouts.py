@@ -36,7 +36,9 @@ def respond(
 ) -> list[Row]:
     """`count` graded responses to each problem; none to one whose prompt fills the model's context."""
     policy.sampler.forget()
-    rows = [{"id": p.id, "problem": p.text, "answer": p.answer, "prompt": [], "responses": []} for p in problems]
+    rows = [
+        {"id": p.id, "problem": p.text, "answer": p.answer, "prompt": [], "responses": []} for p in problems
+    ]
     by_id: dict[str | int, Row] = {problem.id: row for problem, row in zip(problems, rows, strict=True)}
 
     def requests() -> Iterator[Request]:
@@ -132,7 +134,10 @@ class RolloutRounds:
             if missing := [key for key in keys if key not in self.known]:
                 annotation.running, annotation.finished = len(missing), []
                 prompts = {cut: problem["prompt"] + annotation.prefix(cut) for cut in wanted}
-                return [Request(key, prompts[key[2]], self.max_tokens - annotation.ends[key[2] - 1]) for key in missing]
+                return [
+                    Request(key, prompts[key[2]], self.max_tokens - annotation.ends[key[2] - 1])
+                    for key in missing
+                ]
             for key in keys:
                 annotation.outcomes[key[2] - 1].append(self.known[key])
         return []

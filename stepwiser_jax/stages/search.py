@@ -32,7 +32,12 @@ class SearchConfig(Settings):
 
 
 def run(
-    config: SearchConfig, asking: JudgeConfig, context: Context, tuned: Folder, trained: Folder, folder: Folder
+    config: SearchConfig,
+    asking: JudgeConfig,
+    context: Context,
+    tuned: Folder,
+    trained: Folder,
+    folder: Folder,
 ) -> dict[str, Any]:
     task, policy = context.task, context.policy(context.load(tuned.path / "latest"))
     judge = context.judge(context.load(trained.path / "best"), asking)
@@ -57,13 +62,19 @@ def run(
 
     def outcome(problem: Problem, tokens: list[int], truncated: bool) -> Row:
         text = policy.text(tokens)
-        return {"text": text, "tokens": len(tokens), "status": task.grade(problem.answer, text, truncated).status}
+        return {
+            "text": text,
+            "tokens": len(tokens),
+            "status": task.grade(problem.answer, text, truncated).status,
+        }
 
     chosen = task.splits["test"][: config.problems]
     if not (problems := [problem for problem in chosen if policy.room(policy.prompt(problem.text), 1) > 0]):
         raise UserError("every test problem fills the model's context")
     samplers = (policy.sampler, judge.sampler)
-    folder.fill("solutions", problems, _SHARD, solve, lambda: sum(each.tokens_processed() for each in samplers))
+    folder.fill(
+        "solutions", problems, _SHARD, solve, lambda: sum(each.tokens_processed() for each in samplers)
+    )
     return {"problems": len(problems), "too_long": len(chosen) - len(problems), **_summarise(folder)}
 
 
@@ -100,7 +111,9 @@ def _summarise(folder: Folder) -> dict[str, Any]:
         **rate("chunk_reset_accuracy", searched),
         **rate("gain", [after - before for before, after in zip(plain, searched, strict=True)]),
         "tokens_per_problem": {name: round(count, 1) for name, count in tokens.items()},
-        "truncated": {way: sum(row[way]["status"] == "truncated" for row in rows) for way in ("plain", "chunk_reset")},
+        "truncated": {
+            way: sum(row[way]["status"] == "truncated" for row in rows) for way in ("plain", "chunk_reset")
+        },
         "flagged_chunks": percent(sum(not attempt["accepted"] for attempt in kept), len(kept)),
         "unjudged_chunks": percent(sum(attempt["analysis"] is None for attempt in kept), len(kept)),
     }

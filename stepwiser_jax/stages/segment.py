@@ -19,12 +19,16 @@ class SegmentConfig(Settings):
 
 
 def run(config: SegmentConfig, task: Task, folder: Folder) -> dict[str, Any]:
-    solved = [problem for problem in task.splits["train"] if (problem.solution or "").strip()][: config.problems]
+    solved = [problem for problem in task.splits["train"] if (problem.solution or "").strip()][
+        : config.problems
+    ]
     if not solved:
         raise UserError("segment needs worked solutions, and no training problem has a `solution`")
 
     def cut(problems: list[Problem]) -> list[Row]:
-        return [{"problem": p.text, "answer": p.answer, "chunks": segment(p.solution or "")} for p in problems]
+        return [
+            {"problem": p.text, "answer": p.answer, "chunks": segment(p.solution or "")} for p in problems
+        ]
 
     folder.fill("solutions", solved, _SHARD, cut)
     chunks = sum(len(row["chunks"]) for row in folder.rows("solutions"))

@@ -32,13 +32,19 @@ class SftConfig(TrainerConfig):
 
 
 def run(
-    config: SftConfig, context: Context, start: Callable[[Iterable[str]], Model], segmented: Folder, folder: Folder
+    config: SftConfig,
+    context: Context,
+    start: Callable[[Iterable[str]], Model],
+    segmented: Folder,
+    folder: Folder,
 ) -> dict[str, Any]:
     """`start` gives the model to tune, from the texts that it would train a new tokenizer on."""
     chats = list(_chats(context, segmented))
     model = start(text for chat in chats for text in chat)
     tokenizer, longest = model.tokenizer, min(config.length, model.arch.context)
-    examples = [Example(tokenizer.prompt(user), [*tokenizer.encode(reply), tokenizer.end_id]) for user, reply in chats]
+    examples = [
+        Example(tokenizer.prompt(user), [*tokenizer.encode(reply), tokenizer.end_id]) for user, reply in chats
+    ]
     kept = [example for example in examples if len(example) <= longest]
     if not kept:
         raise UserError(f"every example is longer than {longest} tokens; raise sft.length")
@@ -50,7 +56,9 @@ def run(
 
     def take_step(rows: list[Batch], _: list[Metrics]) -> Metrics:
         tokens = sum(int(row.trained.sum()) for row in rows)
-        sums = trainer.update([(batch, trainer.baselines(batch)) for batch in trainer.micro_batches(rows)], tokens)
+        sums = trainer.update(
+            [(batch, trainer.baselines(batch)) for batch in trainer.micro_batches(rows)], tokens
+        )
         return {"loss": sums["loss"] / tokens, "gradient_norm": sums["gradient_norm"], "tokens": tokens}
 
     shuffled = grain.MapDataset.source(rows).shuffle(seed_of(context.seed, "sft") % 2**31).repeat()

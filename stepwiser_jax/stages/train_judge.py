@@ -66,29 +66,44 @@ class Case(NamedTuple):
 
 
 def run(
-    config: TrainJudgeConfig, asking: JudgeConfig, context: Context, tuned: Folder, labelled: Folder, folder: Folder
+    config: TrainJudgeConfig,
+    asking: JudgeConfig,
+    context: Context,
+    tuned: Folder,
+    labelled: Folder,
+    folder: Folder,
 ) -> dict[str, Any]:
     model = context.load(tuned.path / "latest")
     judge = context.judge(model, asking)
     reference = jax.tree.map(lambda weight: weight.copy(), model.weights) if config.kl else None
-    loss = GrpoLoss(config.temperature, judge.choices, config.clip_low, config.clip_high, config.ratio_cap, config.kl)
+    loss = GrpoLoss(
+        config.temperature, judge.choices, config.clip_low, config.clip_high, config.ratio_cap, config.kl
+    )
     updates = config.steps * config.batch // config.mini_batch
     trainer = Trainer(model, context.mesh, config, loss, updates, context.precision)
     longest = min(config.max_prompt_tokens, judge.longest_prompt)
     length = max(config.length or 0, longest + asking.max_tokens + CLOSING_TOKENS)
     allowed = range(config.min_prompt_tokens, longest + 1)
     cases, skipped = _cases(judge, labelled, "train", allowed, config.steps * config.batch, context.seed)
-    held_out = list(_cases(judge, labelled, "validation", allowed, config.validation_examples, context.seed)[0])
+    held_out = list(
+        _cases(judge, labelled, "validation", allowed, config.validation_examples, context.seed)[0]
+    )
 
     def take_step(batch: list[Case], history: list[Metrics]) -> Metrics:
         judge.sampler.set_weights(trainer.weights)
         prompts: dict[Key, list[int]] = {
             (index, member): case.prompt for index, case in enumerate(batch) for member in range(config.group)
         }
-        replies = judge.reply(prompts, seed_of(context.seed, "grpo", len(history)), config.temperature, scores=False)
+        replies = judge.reply(
+            prompts, seed_of(context.seed, "grpo", len(history)), config.temperature, scores=False
+        )
         groups = [replies[start : start + config.group] for start in range(0, len(replies), config.group)]
         rewards = np.array(
-            [[reply.verdict == case.label for reply in group] for case, group in zip(batch, groups, strict=True)], float
+            [
+                [reply.verdict == case.label for reply in group]
+                for case, group in zip(batch, groups, strict=True)
+            ],
+            float,
         )
         examples = [[reply.example for reply in group] for group in groups]
         metrics = grpo_step(trainer, examples, rewards, config.mini_batch, length, reference) | {
@@ -119,7 +134,9 @@ def run(
     )
     card = Card(prompts=context.prompts, judge=asking, precision=context.precision)
     write_record(folder.path / CARD, card.model_dump())
-    best = max((m for m in reversed(history) if "validation_accuracy" in m), key=lambda m: m["validation_accuracy"])
+    best = max(
+        (m for m in reversed(history) if "validation_accuracy" in m), key=lambda m: m["validation_accuracy"]
+    )
     return {
         "steps": config.steps,
         "examples": len(cases),
@@ -150,7 +167,9 @@ def step_accuracy(judge: GenerativeJudge, cases: Sequence[Case], seed: int) -> f
     """The mean of the accuracies on positive and on negative labels, in percent."""
     prompts: dict[Key, list[int]] = {(index,): case.prompt for index, case in enumerate(cases)}
     hits: dict[bool, list[bool]] = {}
-    for case, reply in zip(cases, judge.reply(prompts, seed, judge.config.temperature, scores=False), strict=True):
+    for case, reply in zip(
+        cases, judge.reply(prompts, seed, judge.config.temperature, scores=False), strict=True
+    ):
         hits.setdefault(case.label, []).append(reply.verdict == case.label)
     return round(100 * fmean(map(fmean, hits.values())), 4)
 
@@ -160,7 +179,8 @@ def collapse(history: Sequence[Metrics]) -> str | None:
     if len(recent := history[-_COLLAPSE_WINDOW:]) < _COLLAPSE_WINDOW:
         return None
     positive, unparsable, no_signal, reward = (
-        fmean(metrics[name] for metrics in recent) for name in ("positive_verdicts", "unparsable", "no_signal", "reward")
+        fmean(metrics[name] for metrics in recent)
+        for name in ("positive_verdicts", "unparsable", "no_signal", "reward")
     )
     if unparsable > 0.9:
         return f"{unparsable:.0%} of its replies have no verdict; try judge.force_verdict=true"

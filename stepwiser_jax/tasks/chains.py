@@ -30,7 +30,8 @@ def draw_problems(config: ChainsConfig, seed: int) -> Iterator[Problem]:
     source = random.Random(seed_of(seed, "chains"))
     for _ in range(config.problems):
         text = str(source.randrange(MODULUS)) + "".join(
-            source.choice("+-*") + str(source.randrange(1, MODULUS)) for _ in range(source.randint(2, config.longest))
+            source.choice("+-*") + str(source.randrange(1, MODULUS))
+            for _ in range(source.randint(2, config.longest))
         )
         slips = random.Random(seed_of(seed, "slips", text))
         answer = _work(text, [0] * config.longest)[1]
@@ -50,7 +51,9 @@ class Chains(Task):
 
     def first_error(self, problem: str, steps: Sequence[str]) -> int:
         gold = _work(problem, [0] * len(problem))[0]
-        return next((index for index, step in enumerate(steps) if [step.strip()] != gold[index : index + 1]), -1)
+        return next(
+            (index for index, step in enumerate(steps) if [step.strip()] != gold[index : index + 1]), -1
+        )
 
     def worked_checks(self, problem: Problem) -> list[WorkedCheck]:
         """Teaches what a pretrained model would bring: redo a step and compare the two results.

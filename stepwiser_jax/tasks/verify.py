@@ -31,9 +31,11 @@ def compare(answer: str, text: str, boxed: bool) -> Grade:
 
 def _small_numbers_agree(gold: Any, found: Any) -> bool:
     ours, theirs = (sorted(_small_numbers(value), key=abs) for value in (gold, found))
-    return len(ours) == len(theirs) and all(
-        abs(abs(a) - abs(b)) <= 1e-3 * abs(a) for a, b in zip(ours, theirs, strict=True)
-    ) and abs(sum(ours) - sum(theirs)) <= 1e-3 * sum(map(abs, ours))
+    return (
+        len(ours) == len(theirs)
+        and all(abs(abs(a) - abs(b)) <= 1e-3 * abs(a) for a, b in zip(ours, theirs, strict=True))
+        and abs(sum(ours) - sum(theirs)) <= 1e-3 * sum(map(abs, ours))
+    )
 
 
 def _small_numbers(value: Any) -> list[Any]:

@@ -22,7 +22,10 @@ class Checkpoints:
     def __init__(self, folder: epath.Path, model: Model) -> None:
         if not (folder / "model.json").exists():
             model.tokenizer.save(folder / "tokenizer")
-            description = {"architecture": dataclasses.asdict(model.arch), "stop_ids": sorted(model.tokenizer.stop_ids)}
+            description = {
+                "architecture": dataclasses.asdict(model.arch),
+                "stop_ids": sorted(model.tokenizer.stop_ids),
+            }
             write_record(folder / "model.json", description)
         options = ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True)
         self._manager = ocp.CheckpointManager(folder.resolve() / "steps", options=options)
@@ -56,8 +59,9 @@ def load_model(folder: epath.Path, mesh: Mesh) -> Model:
         name: jax.ShapeDtypeStruct(weight.shape, jnp.float32, sharding=placed[name])
         for name, weight in describe(arch).items()
     }
-    options = ocp.CheckpointManagerOptions(read_only=True, create=False, save_interval_steps=0)
-    with ocp.CheckpointManager(folder.resolve() / "steps", options=options) as manager:
+    with ocp.CheckpointManager(
+        folder.resolve() / "steps", options=ocp.CheckpointManagerOptions(create=False)
+    ) as manager:
         restored = _restore(manager, **_like({"weights": weights}))
     return Model(arch, restored["weights"], Tokenizer.load(folder / "tokenizer", description["stop_ids"]))
 

@@ -45,7 +45,11 @@ def train(
     ):
         if latest.step is not None:
             saved = latest.restore(weights=trainer.weights, optimiser=trainer.state)
-            trainer.weights, trainer.state, history = saved["weights"], saved["optimiser"], saved["notes"]["metrics"]
+            trainer.weights, trainer.state, history = (
+                saved["weights"],
+                saved["optimiser"],
+                saved["notes"]["metrics"],
+            )
             iterator.set_state(saved["notes"]["data"])
         saved_at = logged_at = time.monotonic()
         with progress(folder.stage, steps, "step", tokens, done=len(history)) as advance:

@@ -71,7 +71,9 @@ class GrpoLoss(Loss):
 
 def group_advantages(rewards: np.ndarray) -> np.ndarray:
     """(reward - mean) / deviation within each row of [groups, size]; exactly 0 where all are equal."""
-    scaled = (rewards - rewards.mean(axis=1, keepdims=True)) / (rewards.std(axis=1, ddof=1, keepdims=True) + 1e-6)
+    scaled = (rewards - rewards.mean(axis=1, keepdims=True)) / (
+        rewards.std(axis=1, ddof=1, keepdims=True) + 1e-6
+    )
     return np.where(np.ptp(rewards, axis=1, keepdims=True) > 0, scaled, 0)
 
 

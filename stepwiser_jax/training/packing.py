@@ -46,7 +46,9 @@ class Batch(NamedTuple):
 
 
 def empty_row(length: int) -> Batch:
-    ints, flags, floats = ([np.zeros(length, dtype) for _ in range(3)] for dtype in (np.int32, bool, np.float32))
+    ints, flags, floats = (
+        [np.zeros(length, dtype) for _ in range(3)] for dtype in (np.int32, bool, np.float32)
+    )
     alone = np.arange(1, length + 1, dtype=np.int32)
     return Batch(ints[0], ints[1], alone, ints[2], flags[0], flags[1], floats[0], floats[1])
 
@@ -54,7 +56,9 @@ def empty_row(length: int) -> Batch:
 class _Row:
     def __init__(self, length: int) -> None:
         self.batch, self.used = empty_row(length), 0
-        self._path = np.zeros(0, int)  # Where the latest prompt lies, less its last token, which has a target.
+        self._path = np.zeros(
+            0, int
+        )  # Where the latest prompt lies, less its last token, which has a target.
 
     def shared(self, prompt: np.ndarray) -> int:
         most = min(len(self._path), len(prompt) - 1)

@@ -52,11 +52,25 @@ class Trainer:
     """Takes over the model's weights: each update frees the arrays that held them before."""
 
     def __init__(
-        self, model: Model, mesh: Mesh, config: TrainerConfig, loss: Loss, updates: int, precision: Precision = "auto"
+        self,
+        model: Model,
+        mesh: Mesh,
+        config: TrainerConfig,
+        loss: Loss,
+        updates: int,
+        precision: Precision = "auto",
     ) -> None:
-        self.config, self.arch, self.tokenizer, self.weights = config, model.arch, model.tokenizer, model.weights
+        self.config, self.arch, self.tokenizer, self.weights = (
+            config,
+            model.arch,
+            model.tokenizer,
+            model.weights,
+        )
         self.tokens_processed = 0
-        self._rows, self._by_row = config.micro_batch * replicas(mesh), NamedSharding(mesh, PartitionSpec(BATCH))
+        self._rows, self._by_row = (
+            config.micro_batch * replicas(mesh),
+            NamedSharding(mesh, PartitionSpec(BATCH)),
+        )
         optimiser, dtype = make_optimiser(config, updates), compute_dtype(precision, mesh)
         placed, everywhere = shardings(model.arch, mesh, TRAINING), NamedSharding(mesh, PartitionSpec())
         state_placed = optax.tree_map_params(
@@ -77,11 +91,15 @@ class Trainer:
             return sums["loss"], sums
 
         @partial(jax.jit, donate_argnames="gradient", out_shardings=(placed, everywhere))
-        def accumulate(gradient: Weights, weights: Weights, batch: Batch, baselines: Baselines) -> tuple[Any, Any]:
+        def accumulate(
+            gradient: Weights, weights: Weights, batch: Batch, baselines: Baselines
+        ) -> tuple[Any, Any]:
             more, sums = jax.grad(totals, has_aux=True)(weights, batch, baselines)
             return optax.tree.add(gradient, more), sums
 
-        @partial(jax.jit, donate_argnames=("weights", "state"), out_shardings=(placed, state_placed, everywhere))
+        @partial(
+            jax.jit, donate_argnames=("weights", "state"), out_shardings=(placed, state_placed, everywhere)
+        )
         def apply(weights: Weights, state: Any, gradient: Weights, tokens: Array) -> tuple[Any, Any, Array]:
             gradient = optax.tree.scale(1 / tokens, gradient)
             changes, state = optimiser.update(gradient, state, weights)
@@ -124,7 +142,9 @@ class Trainer:
         Returns the summed values and `gradient_norm`.
         """
         gradient, sums = self.gradient(batches)
-        self.weights, self.state, norm = self._apply(self.weights, self.state, gradient, np.float32(max(tokens, 1)))
+        self.weights, self.state, norm = self._apply(
+            self.weights, self.state, gradient, np.float32(max(tokens, 1))
+        )
         if not np.isfinite(float(norm)):
             raise UserError("training diverged: the gradient is not finite. Lower the learning rate.")
         return {**sums, "gradient_norm": float(norm)}
