@@ -16,7 +16,7 @@ from stepwiser_jax.runtime.progress import log
 from stepwiser_jax.runtime.store import Folder
 from stepwiser_jax.stages.context import Context
 from stepwiser_jax.tasks.task import Problem
-from stepwiser_jax.training.loop import Metrics, train
+from stepwiser_jax.training.loop import Metrics, epochs, train
 from stepwiser_jax.training.losses import Loss
 from stepwiser_jax.training.packing import Batch, Example, pack
 from stepwiser_jax.training.trainer import Trainer, TrainerConfig
@@ -61,8 +61,7 @@ def run(
         )
         return {"loss": sums["loss"] / tokens, "gradient_norm": sums["gradient_norm"], "tokens": tokens}
 
-    shuffled = grain.MapDataset.source(rows).shuffle(seed_of(context.seed, "sft") % 2**31).repeat()
-    batches = shuffled.batch(config.batch, batch_fn=list).to_iter_dataset(grain.ReadOptions(0, 0))
+    batches = epochs(grain.MapDataset.source(rows), config.batch, steps, seed_of(context.seed, "sft"))
     history = train(trainer, batches, steps, take_step, folder, lambda: trainer.tokens_processed)
     return {
         "examples": len(kept),

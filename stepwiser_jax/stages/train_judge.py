@@ -22,7 +22,7 @@ from stepwiser_jax.stages.context import Context
 from stepwiser_jax.stages.label import Examples
 from stepwiser_jax.tasks.task import Split
 from stepwiser_jax.training.grpo import grpo_step
-from stepwiser_jax.training.loop import Metrics, Validation, train
+from stepwiser_jax.training.loop import Metrics, Validation, epochs, train
 from stepwiser_jax.training.losses import GrpoLoss
 from stepwiser_jax.training.trainer import Trainer, TrainerConfig
 
@@ -122,10 +122,9 @@ def run(
 
     if not (before := folder.path / "before.json").exists():
         write_record(before, {"validation_accuracy": validate()})
-    epochs = cases.shuffle(seed_of(context.seed, "epochs") % 2**31).repeat()
     history = train(
         trainer,
-        epochs.batch(config.batch, batch_fn=list).to_iter_dataset(grain.ReadOptions(1, 2)),
+        epochs(cases, config.batch, config.steps, seed_of(context.seed, "epochs")),
         config.steps,
         take_step,
         folder,

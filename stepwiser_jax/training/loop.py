@@ -25,6 +25,13 @@ class Validation(NamedTuple):
     """Of the trainer's current weights. The step at which it is highest is kept in `best`."""
 
 
+def epochs(examples: grain.MapDataset, batch: int, steps: int, seed: int) -> grain.IterDataset:
+    """At least `steps` full batches, read ahead, and shuffled anew for each pass over the examples."""
+    # A finite count, because Grain's endless repeat overflows its length at a batch of 1.
+    repeated = examples.shuffle(seed % 2**31).repeat(-(-steps * batch // len(examples)))
+    return repeated.batch(batch, batch_fn=list).to_iter_dataset(grain.ReadOptions(1, 2))
+
+
 def train(
     trainer: Trainer,
     batches: grain.IterDataset,
