@@ -11,6 +11,8 @@ from stepwiser_jax.runtime.errors import UserError
 def read_tfds(name: str) -> Iterator[tuple[str, Record]]:
     """(split, row) for the train, validation and test splits of a data set, which is built if need be."""
     import tensorflow_datasets as tfds  # Slow to import, and most runs don't need it.
+    import tensorflow_datasets.question_answering  # Importing these two registers their builders.
+    import tensorflow_datasets.text
 
     # Otherwise it asks Google Cloud Storage, and so the metadata server, for a prepared copy.
     tfds.core.utils.gcs_utils._is_gcs_disabled = True

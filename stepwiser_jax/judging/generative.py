@@ -4,12 +4,12 @@ import bisect
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pydantic import NonNegativeFloat, PositiveInt
 
 from stepwiser_jax.method.prompts import judge_prompt
-from stepwiser_jax.method.verdicts import BOX, WORDS, last_box, parse_verdict
+from stepwiser_jax.method.verdicts import BOX, WORDS, parse_verdict
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.settings import Settings
 from stepwiser_jax.sampling.requests import Request, Rollout, Sampling
@@ -67,7 +67,7 @@ class GenerativeJudge:
         self, prompts: Mapping[Key, list[int]], seed: int, temperature: float, scores: bool = True
     ) -> list[Reply]:
         """A reply to each prompt, in order. No prompt may be longer than `longest_prompt`."""
-        forced, tokenizer = self.config.force_verdict, self.sampler.tokenizer
+        forced = self.config.force_verdict
         requests = [
             Request(key, prompt, min(self.config.max_tokens, self._context - len(prompt)))
             for key, prompt in prompts.items()
@@ -75,45 +75,40 @@ class GenerativeJudge:
         rollouts = self.sampler.sample(
             requests, Sampling(seed, temperature, stop_text=BOX if forced else None)
         )
-        verdicts = {
-            rollout.id: parse_verdict(tokenizer.decode(rollout.tokens)) if rollout.stop == "end" else None
-            for rollout in rollouts
-        }
+        replies = {rollout.id: self._as_written(prompts[rollout.id], rollout) for rollout in rollouts}
         # One more token, limited to the two verdicts, gives the score. The analysis is still in the cache.
-        leads = {r.id: self._lead(r) for r in rollouts if forced or (scores and verdicts[r.id] is not None)}
+        asked = [r for r in rollouts if forced or (scores and replies[r.id].verdict is not None)]
+        leads = [self._lead(rollout) for rollout in asked]
         requests = [
-            Request((*key, "verdict"), prompts[key] + kept + added, 1) for key, (kept, added) in leads.items()
+            Request((*rollout.id, "verdict"), prompts[rollout.id] + kept + added, 1)
+            for rollout, (kept, added) in zip(asked, leads, strict=True)
         ]
         draws = self.sampler.sample(requests, Sampling(seed, temperature, choices=self.choices))
-        draw_of = dict(zip(leads, draws, strict=True))
-        replies = []
-        for rollout in rollouts:
-            prompt, draw, text = (
-                prompts[rollout.id],
-                draw_of.get(rollout.id),
-                tokenizer.decode(rollout.tokens),
+        for rollout, lead, draw in zip(asked, leads, draws, strict=True):
+            reply = (
+                self._as_forced(prompts[rollout.id], rollout, *lead, draw) if forced else replies[rollout.id]
             )
-            verdict, example = (
-                verdicts[rollout.id],
-                Example(prompt, rollout.tokens, sampled_logprobs=rollout.logprobs),
-            )
-            if forced and draw:
-                kept, added = leads[rollout.id]
-                verdict, text = (
-                    draw.tokens[0] == self.choices[0],
-                    tokenizer.decode(kept + added).rpartition("\\boxed")[0],
-                )
-                example = Example(
-                    prompt,
-                    kept + added + draw.tokens,
-                    trained=[True] * len(kept) + [False] * len(added) + [True],
-                    restricted=[False] * len(kept + added) + [True],
-                    sampled_logprobs=rollout.logprobs[: len(kept)] + [0.0] * len(added) + draw.logprobs,
-                )
-            elif verdict is not None and (box := last_box(text)):
-                text = text[: box.start]
-            replies.append(Reply(verdict, draw and self._score(draw, temperature), text.strip(), example))
-        return replies
+            replies[rollout.id] = replace(reply, score=self._score(draw, temperature))
+        return list(replies.values())
+
+    def _as_written(self, prompt: list[int], rollout: Rollout) -> Reply:
+        text = self.sampler.tokenizer.decode(rollout.tokens)
+        verdict = parse_verdict(text) if rollout.stop == "end" else None
+        example = Example(prompt, rollout.tokens, sampled_logprobs=rollout.logprobs)
+        return Reply(verdict, None, text.strip() if verdict is None else _before_box(text), example)
+
+    def _as_forced(
+        self, prompt: list[int], rollout: Rollout, kept: list[int], added: list[int], draw: Rollout
+    ) -> Reply:
+        example = Example(
+            prompt,
+            kept + added + draw.tokens,
+            trained=[True] * len(kept) + [False] * len(added) + [True],
+            restricted=[False] * len(kept + added) + [True],
+            sampled_logprobs=rollout.logprobs[: len(kept)] + [0.0] * len(added) + draw.logprobs,
+        )
+        analysis = _before_box(self.sampler.tokenizer.decode(kept + added))
+        return Reply(draw.tokens[0] == self.choices[0], None, analysis, example)
 
     def _lead(self, rollout: Rollout) -> tuple[list[int], list[int]]:
         """What comes before the verdict token: the sampled tokens that can stay, and those to add to them."""
@@ -140,3 +135,7 @@ class GenerativeJudge:
         # Raising both to the temperature undoes it.
         drawn, other = drawn ** (temperature or 1), max(other, 0.0) ** (temperature or 1)
         return (drawn if draw.tokens[0] == self.choices[0] else other) / (drawn + other)
+
+
+def _before_box(text: str) -> str:
+    return text.rpartition("\\boxed")[0].strip()

@@ -1,6 +1,7 @@
 """How sure a label is, and which rollouts to draw next so that few are spent on sure ones."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -78,7 +79,7 @@ class Labeller:
     def labels(self, q: Sequence[Estimate]) -> list[Label]:
         """A label per chunk. With all rollouts drawn it is the rule's; with fewer, the rule's likelier one."""
         labels = []
-        for before, after in zip(q, q[1:], strict=False):
+        for before, after in itertools.pairwise(q):
             positive = chance_positive(self.rule, before, after) > 0.5
             again = chance_positive(self.rule, before, after, afresh=True)
             labels.append(Label(positive, again if positive else 1 - again))

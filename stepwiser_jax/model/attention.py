@@ -1,5 +1,7 @@
 """Attention without a cache, over rows that pack several sequences."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -31,10 +33,8 @@ def packed_attention(reach: Array) -> Attend:
     def attend(q: Array, k: Array, v: Array, cache: None) -> tuple[Array, None]:
         if q.shape[1] <= QUERY_BLOCK:
             return block(q, k, v, slice(None)), None
-        blocks = [
-            jax.checkpoint(lambda *qkv, start=start: block(*qkv, slice(start, start + QUERY_BLOCK)))(q, k, v)
-            for start in range(0, q.shape[1], QUERY_BLOCK)
-        ]
+        parts = (slice(start, start + QUERY_BLOCK) for start in range(0, q.shape[1], QUERY_BLOCK))
+        blocks = [jax.checkpoint(partial(block, at=part))(q, k, v) for part in parts]
         return jnp.concatenate(blocks, axis=1), None
 
     return attend

@@ -26,7 +26,11 @@ def cast(weights: Weights, dtype: str) -> Weights:
 
 def project(subscripts: str, x: Array, weight: Array) -> Array:
     # A float32 result keeps the residual stream exact, and a bfloat16 one is far slower on CPU.
-    return jnp.einsum(subscripts, x.astype(weight.dtype), weight, preferred_element_type=jnp.float32)
+    # Unless told otherwise, TPUs and GPUs round float32 operands.
+    precision = "highest" if weight.dtype == jnp.float32 else None
+    return jnp.einsum(
+        subscripts, x.astype(weight.dtype), weight, precision=precision, preferred_element_type=jnp.float32
+    )
 
 
 def linear(x: Array, weight: Array) -> Array:

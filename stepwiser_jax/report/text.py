@@ -65,7 +65,8 @@ def _headline(stage: str, s: Mapping[str, Any]) -> str:
             change = f"{_figure(s['before'], 'f1')} -> {_figure(s, 'f1')}"
             return f"first-error F1 {change}; a coin flip gets {_figure(s, 'f1_coin_flip')}"
         case _:
-            return f"accuracy {_figure(s, 'plain_accuracy')} plain, {_figure(s, 'chunk_reset_accuracy')} with chunk-reset"
+            plain, searched = (_figure(s, f"{way}_accuracy") for way in ("plain", "chunk_reset"))
+            return f"accuracy {plain} plain, {searched} with chunk-reset"
 
 
 def _example(row: Row) -> Iterator[str]:

@@ -126,7 +126,7 @@ def _parse_override(override: str) -> dict[str, Any]:
     if not equals:
         raise UserError(f"an override looks like key.sub=value, not {override!r}")
     # Anything else stays a string for its field to convert, so paths and templates need no YAML quoting.
-    value = _parse_yaml(text, override) if text == "null" or text[:1] + text[-1:] == "[]" else text
+    value: Any = _parse_yaml(text, override) if text == "null" or text[:1] + text[-1:] == "[]" else text
     for part in reversed(key.split(".")):
         value = {part: value}
     return value

@@ -96,10 +96,8 @@ class Sampler:
         stops with `length`.
         """
         self._require_idle()
-        rule, rows = (
-            self._rule(sampling),
-            (request and self._start(request, sampling.seed) for request in requests),
-        )
+        rule = self._rule(sampling)
+        rows = (self._start(request, sampling.seed) if request else None for request in requests)
         self._busy, drained = True, False
         try:
             while not drained:
@@ -167,8 +165,8 @@ class Sampler:
             self._cache = steps.prefill(self.arch, self._mesh, self._weights, self._cache, self._join(parts))
         count = max(1, self._config.rows // 8)
         for start in range(0, max(len(setup.copies) for setup in setups), count):
-            parts = [copy_batch(setup.copies[start : start + count], count) for setup in setups]
-            self._cache = steps.copy(self._mesh, self._cache, *self._join(parts))
+            pairs = [copy_batch(setup.copies[start : start + count], count) for setup in setups]
+            self._cache = steps.copy(self._mesh, self._cache, *self._join(pairs))
         for replica, setup in zip(self._replicas, setups, strict=True):
             replica.settle(setup)
             self.counts.prefilled += sum(len(chain[-1].tokens) for chain in setup.prefills)

@@ -101,7 +101,9 @@ class RolloutRounds:
 
     def run(self, annotations: Sequence[Annotation], sampling: Sampling) -> None:
         self.policy.sampler.forget()
-        by_id = {(annotation.problem["id"], annotation.solution): annotation for annotation in annotations}
+        by_id: dict[tuple[str | int, ...], Annotation] = {
+            (annotation.problem["id"], annotation.solution): annotation for annotation in annotations
+        }
         fresh = deque(annotations)
         checking: deque[tuple[Annotation, Future[Outcomes]]] = deque()
 

@@ -75,7 +75,8 @@ def _slip(source: random.Random, rate: float) -> int:
 
 def _work(chain: str, slips: Sequence[int]) -> tuple[list[str], int]:
     """The steps of a solution whose i-th result is off by `slips[i]`, and its answer."""
-    value, operations, steps = int(chain[0]), re.findall(r"(\D)(\d)", chain), []
+    value, operations = int(chain[0]), re.findall(r"(\D)(\d)", chain)
+    steps: list[str] = []
     for (sign, operand), slip in zip(operations, slips, strict=False):
         result = (_OPERATIONS[sign](value, int(operand)) + slip) % MODULUS
         shown = f"{BOX}{result}}}" if len(steps) == len(operations) - 1 else result

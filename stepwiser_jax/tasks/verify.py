@@ -30,27 +30,25 @@ def compare(answer: str, text: str, boxed: bool) -> Grade:
 
 
 def _small_numbers_agree(gold: Any, found: Any) -> bool:
-    ours, theirs = (sorted(_small_numbers(value), key=abs) for value in (gold, found))
-    return (
-        len(ours) == len(theirs)
-        and all(abs(abs(a) - abs(b)) <= 1e-3 * abs(a) for a, b in zip(ours, theirs, strict=True))
-        and abs(sum(ours) - sum(theirs)) <= 1e-3 * sum(map(abs, ours))
+    """Small decimals must agree to 0.1%, and small exact numbers exactly."""
+    ours, theirs = sorted(_numbers(gold)), sorted(_numbers(found))
+    if len(ours) != len(theirs):
+        return True
+    rounded = any(isinstance(v, sympy.Basic | sympy.MatrixBase) and v.has(sympy.Float) for v in (gold, found))
+    tolerance = 1e-3 if rounded else 1e-25
+    return all(
+        abs(a) >= _SMALL or abs(a - b) <= tolerance * abs(a) for a, b in zip(ours, theirs, strict=True)
     )
 
 
-def _small_numbers(value: Any) -> list[Any]:
-    """The non-zero numbers under `_SMALL` in an answer, which may be a tuple, set, matrix or equation."""
+def _numbers(value: Any) -> list[Any]:
+    """The real numbers that make up an answer, which may be a tuple, set, matrix or equation."""
     if isinstance(value, sympy.MatrixBase):
-        return [number for entry in value for number in _small_numbers(entry)]
-    if isinstance(value, sympy.Equality):
-        return _small_numbers(value.rhs)
-    if isinstance(value, sympy.Expr) and value.is_number:
-        # math-verify lets 0.05% equal 0.05, and marks a percentage with an unevaluated 1/100.
-        if value.has(sympy.UnevaluatedExpr):
-            return []
-        number = value.evalf(30)
-        return [number] if number.is_comparable and 0 < abs(number) < _SMALL * 0.999 else []
-    return [number for part in getattr(value, "args", ()) for number in _small_numbers(part)]
+        return [number for entry in value for number in _numbers(entry)]
+    if isinstance(value, sympy.Expr):
+        number = value.doit().evalf(30) if value.is_number else value
+        return [number] if number.is_comparable else []
+    return [number for part in getattr(value, "args", ()) for number in _numbers(part)]
 
 
 def serve(seconds: float) -> None:

@@ -40,7 +40,16 @@ class Checkpoints:
         self._manager.save(step, args=ocp.args.Composite(notes=ocp.args.JsonSave(notes), **items), force=True)
 
     def restore(self, **like: Any) -> Any:
-        """`notes` and the named trees, sharded like the given ones whatever mesh wrote them."""
+        """`notes` and the named trees, whatever mesh wrote them.
+
+        They replace the given trees, which are freed first: the devices may not have room for both.
+        """
+        arrays = jax.tree.leaves(like)
+        like = jax.tree.map(
+            lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding), like
+        )
+        for array in arrays:
+            array.delete()
         return _restore(self._manager, notes=ocp.args.JsonRestore(), **_like(like))
 
     def wait(self) -> None:
