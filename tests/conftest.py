@@ -1,0 +1,66 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ["JAX_PLATFORMS"] = "cpu"  # Also keeps libtpu, if installed, from looking for a metadata server.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _compilation_cache(tmp_path_factory):
+    import jax
+
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+@pytest.fixture(scope="session")
+def data():
+    if not os.environ.get("STEPWISER_DATA"):
+        pytest.skip("STEPWISER_DATA doesn't name the folder of public data sets (docs/development.md)")
+    return Path(os.environ["STEPWISER_DATA"])
+
+
+@pytest.fixture(scope="session")
+def mesh():
+    from stepwiser_jax.runtime.mesh import MeshConfig, make_mesh
+
+    return make_mesh(MeshConfig())
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    from stepwiser_jax.model import huggingface
+
+    return huggingface.fetch("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def smollm2_tokenizer(smollm2):
+    from stepwiser_jax.model import huggingface
+
+    return huggingface.inspect(smollm2)[1]
+
+
+@pytest.fixture(scope="session")
+def tiny(mesh):
+    from tests.tiny import tiny_model
+
+    return tiny_model(mesh)
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the command line, and returns its status, stdout and stderr."""
+    from stepwiser_jax.main import main
+
+    def run(*words):
+        status = main([str(word) for word in words])
+        return status, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,64 @@
+"""Run by test_sharding.py, in a process that has 8 CPU devices."""
+
+import sys
+
+import jax
+import numpy as np
+from etils import epath
+
+from stepwiser_jax.runtime.mesh import MeshConfig, make_mesh
+from stepwiser_jax.sampling.requests import Request, Sampling
+from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
+from stepwiser_jax.training import losses
+from stepwiser_jax.training.checkpoints import Checkpoints
+from stepwiser_jax.training.packing import Example, pack
+from stepwiser_jax.training.trainer import Trainer, TrainerConfig
+from tests.tiny import tiny_model
+
+
+def work(mesh, checkpoint=None):
+    """Greedy rollouts and one training step, as a dict of arrays."""
+    model, random = tiny_model(mesh), np.random.default_rng(0)
+    prompts = [random.integers(10, 300, length).tolist() for length in (40, 3, 21)]
+    requests = [
+        Request((i, j), prompt[: 40 - j], 5 + 2 * j) for i, prompt in enumerate(prompts) for j in range(7)
+    ]
+    sampler = Sampler(model, mesh, SamplerConfig(rows=4, cache_tokens=512, page_size=8, prefill_tokens=32))
+    rollouts = sampler.sample(requests, Sampling(temperature=0))
+    pairs = zip(requests, rollouts, strict=True)
+    examples = [
+        Example(request.prompt, rollout.tokens, advantage=random.normal()) for request, rollout in pairs
+    ]
+    trainer = Trainer(model, mesh, TrainerConfig(learning_rate=1e-4), losses.GrpoLoss(), updates=1)
+    batches = [(batch, trainer.baselines(batch)) for batch in trainer.micro_batches(pack(examples, 80))]
+    tokens = sum(example.trained_tokens for example in examples)
+    gradient, _ = trainer.gradient(batches)
+    sums = trainer.update(batches, tokens)
+    if checkpoint:
+        stored = Checkpoints(checkpoint, trainer.model)
+        stored.save(1, {}, weights=trainer.weights)
+        stored.close()
+    parts = {
+        "weights": trainer.weights["layer0_up"],
+        "optimiser": trainer.state[1][0].mu["layer0_up"],
+        "batch": batches[0][0].tokens,
+        "cache": sampler._cache[0][0],
+    }
+    return {
+        "tokens": np.concatenate([rollout.tokens for rollout in rollouts]),
+        "logprobs": np.concatenate([rollout.logprobs for rollout in rollouts]),
+        "loss": sums["loss"] / tokens,
+        **{f"gradient {name}": np.asarray(value) / tokens for name, value in gradient.items()},
+        **{f"weight {name}": np.asarray(value) for name, value in trainer.weights.items()},
+        **{
+            f"ways {name}": array.size // array.addressable_shards[0].data.size
+            for name, array in parts.items()
+        },
+    }
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", 8)
+    losses.LOGITS_AT_ONCE = 0  # Takes the path of a large vocabulary.
+    folder = epath.Path(sys.argv[1])
+    np.savez(folder / "results.npz", **work(make_mesh(MeshConfig(data=2, tensor=2)), folder / "checkpoint"))

@@ -1,0 +1,75 @@
+import json
+
+import pytest
+
+PUBLISHED = {
+    "Qwen2.5-Math-PRM-7B": (83.6519, 74.4575, 66.6460, 67.5858, 73.0853),
+    "Qwen2.5-Math-7B-PRM800K": (66.8492, 61.8667, 56.7061, 47.3531, 58.1938),
+}
+# (first error, whether the final answer is right)
+TRUTH = [(-1, True), (-1, True), (0, True), (1, False), (1, False), (0, False)]
+
+
+@pytest.fixture
+def evaluate(command, tmp_path):
+    def evaluate(predictions, *flags):
+        items = [
+            {"id": index, "problem": "p", "steps": ["a", "b"], "label": label, "final_answer_correct": right}
+            for index, (label, right) in enumerate(TRUTH)
+        ]
+        (tmp_path / "set.json").write_text(json.dumps(items))
+        (tmp_path / "mine.jsonl").write_text("\n".join(map(json.dumps, predictions)))
+        return command(
+            "evaluate", "--data", tmp_path / "set.json", "--predictions", tmp_path / "mine.jsonl", *flags
+        )
+
+    return evaluate
+
+
+@pytest.mark.parametrize("model", PUBLISHED)
+def test_published_predictions_give_the_published_figures(model, command, data):
+    predictions = data / "prm_predictions" / f"{model}.jsonl"
+    status, out, _ = command(
+        "evaluate", "--data", data / "processbench", "--predictions", predictions, "--json"
+    )
+    report = json.loads(out)
+    figures = [report["subsets"][name]["f1"] for name in ("gsm8k", "math", "olympiadbench", "omnimath")]
+    assert status == 0
+    assert [*figures, report["f1"]] == pytest.approx(PUBLISHED[model], abs=2e-4)
+    assert report["coverage"] == {"scored": 1000, "items": 3400, "unknown_ids": 0}
+
+
+def test_both_groupings_misses_and_coverage(evaluate):
+    predictions = [
+        {"id": 0, "step_scores": [0.5, 0.9]},
+        {"id": 1, "first_error": None},
+        {"id": "2", "first_error": 1},
+        {"id": 3, "step_scores": [0.8, 0.1]},
+        {"id": 4, "first_error": 1},
+        {"id": 99, "first_error": 1},
+    ]
+    report = json.loads(evaluate(predictions, "--json")[1])
+    subset = report["subsets"]["set"]
+    assert (subset["error_accuracy"], subset["correct_accuracy"]) == (pytest.approx(200 / 3, abs=1e-3), 50)
+    assert report["f1"] == pytest.approx(400 / 7, abs=1e-3)
+    assert report["by_final_answer"]["f1"] == pytest.approx(50)  # Of 100% and 33%.
+    assert report["f1_coin_flip"] == pytest.approx(200 / 7, abs=1e-3)  # Of 33% and 25%.
+    assert (report["unparsable"], report["coverage"]) == (20, {"scored": 5, "items": 6, "unknown_ids": 1})
+    assert "Scored 5 of 6 items" in evaluate(predictions)[1]
+
+
+@pytest.mark.parametrize(
+    ("predictions", "message"),
+    [
+        ([{"id": 0, "first_error": 0}] * 2, "line 2: the id '0' is predicted twice"),
+        ([{"id": "x", "first_error": 0}], "no id in"),
+        ([{"id": 0}], "has no 'first_error' or 'step_scores'"),
+        ([{"id": 0, "first_error": True}], "first_error must be"),
+        ([{"id": 0, "step_scores": [-3.2]}], "probabilities"),
+        ([{"id": 0, "step_scores": [float("nan")]}], "probabilities"),
+    ],
+)
+def test_bad_predictions_are_refused(evaluate, predictions, message):
+    status, out, err = evaluate(predictions)
+    assert (status, out) == (2, "")
+    assert message in err

@@ -1,0 +1,77 @@
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stepwiser_jax.method.chunks import escape, find_chunks, segment, tag, untag
+
+FRAGMENTS = [
+    "\n",
+    "\n\n",
+    " ",
+    "$$",
+    "\\[",
+    "\\]",
+    "```",
+    "So:",
+    "x = 1",
+    "é",
+    "</chunk>",
+    "<chunk>",
+    "# A",
+    "\r\n",
+]
+texts = st.lists(st.sampled_from(FRAGMENTS), max_size=20).map("".join)
+
+
+@pytest.mark.parametrize(
+    "chunks",
+    [
+        ["4 + 6 = 10\n", "8 * 10 = 80\n", "The answer is \\boxed{80}."],
+        ["One.\nStill one.\n\n", "Two."],
+        ["We have\n\n\\[ x = 1 \\]\n\nwhere x is the count.\n\n", "Next, add."],
+        ["Expand:\n\nx + 2x = 3x\n\n", "Done."],
+        ["So\n\n$$\na = b\n\nB = c\n$$\n\n", "Then stop."],
+        ["Thus\n\\begin{align*}\nA &= 1 \\\\[2pt]\nB &= 2\n\\end{align*}\n", "Done."],
+        ["## Step 1\n\nAdd them.\n\n", "**Step 2**\n\nHalve it."],
+        ["It costs \\$$5$.\n", "Twice is $10.\n", "Half is $5."],
+        ["\n\nFirst.\r\n\r\n", "Second.\n\n"],
+    ],
+)
+def test_a_formula_stays_with_its_sentence(chunks):
+    assert segment("".join(chunks)) == chunks
+
+
+@given(texts)
+def test_chunks_rebuild_the_solution(text):
+    chunks = segment(text)
+    assert "".join(chunks) == (text if text.strip() else "")
+    assert all(chunk.strip() for chunk in chunks)
+
+
+@given(texts, st.lists(st.integers(1, 9), min_size=1))
+def test_tagged_chunks_are_found_again_wherever_tokens_split(text, widths):
+    chunks = segment(text)
+    data = tag(chunks).encode()
+    edges = [
+        0,
+        *itertools.takewhile(lambda at: at < len(data), itertools.accumulate(itertools.cycle(widths))),
+    ]
+    pieces = [data[start:end] for start, end in itertools.pairwise([*edges, len(data)])]
+    found = find_chunks(pieces)
+    assert [chunk.text for chunk in found] == [escape(chunk.strip()) for chunk in chunks]
+    for number, chunk in enumerate(found, 1):
+        assert b"".join(pieces[: chunk.end]).count(b"</chunk>") == number
+        assert b"".join(pieces[: chunk.end - 1]).count(b"</chunk>") == number - 1
+
+
+@given(texts)
+def test_no_text_of_a_response_goes_unjudged(text):
+    found = find_chunks([text.encode()])
+    assert "".join("".join(chunk.text for chunk in found).split()) == "".join(untag(text).split())
+
+
+def test_text_outside_tags_joins_the_chunk_before_it_or_the_first():
+    pieces = [b"Well ", b"<chunk>a", b".</", b"chunk", b">\n", b"<chunk>b</chunk>", b" so 3", b""]
+    assert find_chunks(pieces) == [("Well a.", 5), ("b so 3", 7)]

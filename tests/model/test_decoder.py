@@ -1,0 +1,142 @@
+import json
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from stepwiser_jax.model import attention, huggingface
+from stepwiser_jax.model.decoder import Decoder
+from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.sampling.requests import Request, Sampling
+from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
+from tests.tiny import plain_logits, torch_model
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+
+
+def read(folder, mesh):
+    arch = huggingface.read_architecture(json.loads((folder / "config.json").read_text()))
+    return arch, huggingface.read_weights(folder, arch, mesh)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"tie_word_embeddings": True, "rms_norm_eps": 1e-2}),
+        ("llama", {"rope_parameters": LLAMA3 | {"rope_theta": 500.0}}),
+        ("qwen2", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
+        ("qwen3", {"head_dim": 16}),
+    ],
+)
+def test_logits_match_transformers(family, changes, tmp_path, mesh):
+    reference = torch_model(family, tmp_path, **changes)
+    arch, weights = read(tmp_path, mesh)
+    tokens = np.random.default_rng(0).integers(0, 400, (2, 100))
+    expected = reference(torch.tensor(tokens)).logits.detach().numpy()
+    assert expected.std() > 1
+    np.testing.assert_allclose(plain_logits(arch, mesh, weights, tokens), expected, atol=1e-4, rtol=0)
+    assert ("head" in weights) != bool(changes.get("tie_word_embeddings"))
+
+
+def test_long_rows_are_attended_to_in_blocks_with_the_same_result(tiny, mesh, monkeypatch):
+    monkeypatch.setattr(attention, "QUERY_BLOCK", 16)
+    tokens = np.random.default_rng(0).integers(0, 300, (1, 40))
+    decoder = Decoder(tiny.arch, tiny.weights, mesh)
+    hidden, _ = decoder(tokens, jnp.arange(40)[None], attention.packed_attention(jnp.full((1, 40), 40)))
+    np.testing.assert_allclose(
+        decoder.logits(hidden), plain_logits(tiny.arch, mesh, tiny.weights, tokens), atol=1e-5
+    )
+
+
+def test_smollm2_writes_the_same_greedy_text_as_transformers(smollm2, mesh):
+    question = "Tom has 3 bags of 12 apples and eats 5. How many are left? Explain."
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smollm2)
+    chat = [{"role": "user", "content": question}]
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    reference = transformers.AutoModelForCausalLM.from_pretrained(smollm2, dtype=torch.float32)
+    expected = reference.generate(**inputs, do_sample=False, max_new_tokens=40)[
+        0, inputs.input_ids.shape[1] :
+    ]
+    model = huggingface.load(smollm2, mesh)
+    sampler = Sampler(model, mesh, SamplerConfig(rows=1, cache_tokens=256, prefill_tokens=64))
+    [rollout] = sampler.sample([Request((0,), model.tokenizer.prompt(question), 40)], Sampling(temperature=0))
+    assert len(expected) > 20
+    assert rollout.tokens == expected.tolist()
+    assert model.tokenizer.decode(rollout.tokens) == tokenizer.decode(expected, skip_special_tokens=True)
+
+
+def test_rope_settings_are_read_as_transformers_4_and_5_write_them():
+    old = huggingface.read_architecture(
+        {"model_type": "llama", "rope_theta": 5e5, "rope_scaling": dict(LLAMA3)}
+    )
+    new = huggingface.read_architecture(
+        {"model_type": "llama", "rope_parameters": LLAMA3 | {"rope_theta": 5e5}}
+    )
+    assert old == new
+    assert (old.rope_theta, old.rope_scaling) == (5e5, (8, 1, 4, 64))
+
+
+@pytest.mark.parametrize(
+    ("setting", "name"),
+    [
+        ({"model_type": "gpt2"}, "gpt2"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"mlp_bias": True}, "mlp_bias"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 4}}, "linear"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"layer_types": ["sliding_attention"]}, "layer_types"),
+    ],
+)
+def test_a_setting_that_the_decoder_lacks_is_refused_by_name(setting, name):
+    with pytest.raises(UserError, match=name):
+        huggingface.read_architecture({"model_type": "qwen2"} | setting)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"num_hidden_layers": 1}, "unexpected tensor model.layers.1"),
+        ({"num_hidden_layers": 3}, "lack tensor model.layers.2"),
+        ({"tie_word_embeddings": True}, "unexpected tensor lm_head"),
+        ({"intermediate_size": 64}, "shape"),
+    ],
+)
+def test_weights_that_contradict_the_config_are_refused(change, message, tmp_path, mesh):
+    torch_model("llama", tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(UserError, match=message):
+        read(tmp_path, mesh)
+
+
+def test_a_damaged_weight_file_is_named_as_such(tmp_path, mesh):
+    torch_model("llama", tmp_path)
+    file = next(tmp_path.glob("*.safetensors"))
+    file.write_bytes(file.read_bytes()[:-9])
+    with pytest.raises(UserError, match="damaged"):
+        read(tmp_path, mesh)
+
+
+def test_generation_config_gives_its_stop_ids_and_nothing_else(tiny, tmp_path, mesh):
+    torch_model("qwen2", tmp_path)
+    tiny.tokenizer.save(tmp_path)
+
+    def rollouts(**settings):
+        (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [40, 41], **settings}))
+        model = huggingface.load(tmp_path, mesh)
+        assert model.tokenizer.stop_ids == {40, 41, tiny.tokenizer.end_id}
+        return Sampler(model, mesh, SamplerConfig(rows=1)).sample([Request((0,), [9], 30)], Sampling())
+
+    assert rollouts() == rollouts(top_k=2, top_p=0.3, temperature=0.1, repetition_penalty=1.5)

@@ -1,0 +1,89 @@
+import pytest
+import transformers
+from etils import epath
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stepwiser_jax.model import scratch
+from stepwiser_jax.model.tokenizer import Tokenizer
+from tests.tiny import TEXTS
+
+FRAGMENTS = [
+    "<|im_end|>",
+    "<|im_start|>",
+    "<|end|>",
+    "<|user|>",
+    "<unk>",
+    "<0x41>",
+    "\n",
+    " ",
+    "the cat",
+    "</chunk>",
+]
+texts = st.lists(st.sampled_from(FRAGMENTS) | st.text("abc 12é漢🙂\t<|>"), max_size=8).map("".join)
+
+
+@pytest.fixture(scope="module", params=["scratch", "smollm2"])
+def tokenizer(request):
+    fixture = request.getfixturevalue
+    return fixture("tiny").tokenizer if request.param == "scratch" else fixture("smollm2_tokenizer")
+
+
+@given(text=texts)
+def test_text_survives_encoding(tokenizer, text):
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+@given(text=texts)
+def test_a_users_text_makes_no_control_token(tokenizer, text):
+    def controls(ids):
+        return [
+            token
+            for token in ids
+            if tokenizer.decode([token]).startswith("<|") or token in tokenizer.stop_ids
+        ]
+
+    prompt = tokenizer.prompt(text)
+    assert [t for t in controls(prompt) if tokenizer.decode([t]) != "<|"] == controls(
+        tokenizer.prompt("plain")
+    )
+    assert text in tokenizer.decode(prompt)
+
+
+def test_prompts_and_replies_are_tokenised_as_transformers_does(smollm2, smollm2_tokenizer):
+    reference, ours = transformers.AutoTokenizer.from_pretrained(smollm2), smollm2_tokenizer
+    user, reply = "\n What is 12.5 × 4?\n", "<chunk>12.5 * 4 = 50</chunk>\n<chunk>\\boxed{50}</chunk>"  # noqa: RUF001
+    chat = [{"role": "user", "content": user}, {"role": "assistant", "content": reply}]
+    expected = reference.apply_chat_template(chat)["input_ids"][
+        :-1
+    ]  # The template adds a line end after the turn.
+    assert [*ours.prompt(user), *ours.encode(reply), ours.end_id] == expected
+
+
+@pytest.fixture(scope="module")
+def trained():
+    pieces = scratch.train_pieces(TEXTS, 400)
+    return pieces, scratch.convert_pieces(pieces)
+
+
+@given(
+    text=st.lists(st.sampled_from([*" ".join(TEXTS[:3]).split(), " ", "\n", "é", "\\boxed{"])).map("".join)
+)
+def test_the_converted_tokenizer_agrees_with_sentencepiece(trained, text):
+    pieces, converted = trained
+    assert converted.encode(text) == pieces.encode(text)
+
+
+def test_the_methods_markers_are_single_tokens_from_scratch(tiny):
+    assert len(tiny.tokenizer.encode("<chunk></chunk>\\boxed{PositiveNegative")) == 5
+
+
+def test_a_saved_tokenizer_keeps_its_template_and_stop_ids(tokenizer, tmp_path):
+    tokenizer.save(epath.Path(tmp_path))
+    loaded = Tokenizer.load(epath.Path(tmp_path))
+    assert loaded.prompt("1 + 1 <|end|>?") == tokenizer.prompt("1 + 1 <|end|>?")
+    assert (loaded.stop_ids, loaded.end_id, len(loaded)) == (
+        tokenizer.stop_ids,
+        tokenizer.end_id,
+        len(tokenizer),
+    )

@@ -1,0 +1,95 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from stepwiser_jax.config import Config
+from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.settings import PACKAGED, keys_of, load_settings
+from stepwiser_jax.stages.sft import SftConfig
+
+
+@pytest.mark.parametrize("name", [path.stem for path in PACKAGED.glob("*.yaml")])
+def test_packaged_configs_are_valid(name):
+    assert load_settings(Config, name).run_dir == f"runs/{name}"
+
+
+def test_configs_extend_one_another_and_overrides_come_last(tmp_path):
+    (tmp_path / "base.yaml").write_text(
+        "extends: demo\nsft: {learning_rate: 1e-6, batch: 3}\nlabel: {balance: no}"
+    )
+    (tmp_path / "mine.yaml").write_text("extends: base.yaml\nsft: {batch: 5}")
+    overrides = ["sft.steps=null", "run_dir=007", "stages=[sft]", "prompts.policy={{ problem }}: a=b"]
+    config = load_settings(Config, str(tmp_path / "mine.yaml"), overrides)
+    assert (config.sft.learning_rate, config.sft.batch, config.sft.steps, config.sft.length) == (
+        1e-6,
+        5,
+        None,
+        128,
+    )
+    assert (config.run_dir, config.stages, config.label.balance) == ("007", ("sft",), False)
+    assert config.prompts.policy == "{{ problem }}: a=b"
+
+
+def test_a_template_can_come_from_a_file(tmp_path):
+    (tmp_path / "mine.jinja").write_text("Solve {{ problem }}")
+    assert (
+        load_settings(Config, "demo", [f"prompts.policy={tmp_path}/mine.jinja"]).prompts.policy
+        == "Solve {{ problem }}"
+    )
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("sft.lerning_rate=1", "nearest valid key is 'sft.learning_rate'"),
+        ("anotate.rollouts=4", "nearest valid key is 'annotate.rollouts'"),
+        ("gamma=1", "nearest valid key is 'label.gamma'"),
+        ("model.scratch.layer=1", "nearest valid key is 'model.scratch.layers'"),
+        ("label.rule=ratio", "label.rule: .*'rel_ratio'"),
+        ("sft.steps=-1", "sft.steps: .*greater than 0"),
+        ("sft.steps=2.5", "sft.steps: .*integer"),
+        ("sft.learning_rate=nan", "finite"),
+        ("run_dir=", "run_dir: must not be empty"),
+        ("train_judge.mini_batch=5", "must divide"),
+        ("model.source=some/model", "exactly one of source and scratch"),
+        ("sampler.cache_tokens=64", "too small for"),
+        ("prompts.judge={{ problem }}", "must use .*chunk"),
+        ("prompts.policy={{ problem }} {{ hint }}", "but uses .*hint"),
+        ("prompts.policy={{ problem", "can't use the template"),
+        ("seed", "key.sub=value"),
+    ],
+)
+def test_a_mistake_is_refused_with_its_key(override, message):
+    with pytest.raises(UserError, match=message):
+        load_settings(Config, "demo", [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("extends: mine.yaml", "extends itself"),
+        ("extends: dmeo", "packaged config .*demo"),
+        ("seed: 1\nseed: 2", "duplicate key"),
+        ("- a", "keys and values"),
+        ("extends: demo\nsft: {steps: true}", "steps can't be true"),
+    ],
+)
+def test_a_bad_file_is_refused(tmp_path, text, message):
+    (tmp_path / "mine.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        load_settings(Config, str(tmp_path / "mine.yaml"))
+
+
+def test_only_settings_that_decide_results_are_in_a_fingerprint():
+    assert SftConfig(micro_batch=4, remat=False, batch=32, steps=9).identity() == {"steps": 9}
+
+
+def test_the_manual_lists_every_key():
+    keys = list(keys_of(Config))
+    leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
+    manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
+    listed = {
+        key for cell in re.findall(r"^\| (`.*?) \|", manual, re.M) for key in re.findall("`(.*?)`", cell)
+    }
+    assert listed == leaves

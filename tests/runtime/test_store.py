@@ -1,0 +1,39 @@
+import pytest
+from etils import epath
+
+from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.store import Folder, read_record
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return Folder(epath.Path(tmp_path), "stage", setting=1)
+
+
+def test_only_uncommitted_shards_are_made_again(folder):
+    made = []
+
+    def work(shard):
+        made.append(shard)
+        return [{"value": value} for value in shard]
+
+    folder.fill("part", list(range(5)), 2, work)
+    (folder.path / "part-00001.json").unlink()
+    (folder.path / "part-00001.parquet").write_bytes(b"half writ")
+    assert [row["value"] for row in folder.rows("part")] == [0, 1, 4]
+    folder.fill("part", list(range(5)), 2, work)
+    assert made == [[0, 1], [2, 3], [4], [2, 3]]
+    assert [row["value"] for row in folder.rows("part")] == [0, 1, 2, 3, 4]
+
+
+def test_a_damaged_shard_is_named(folder):
+    folder.write("part-0", [{"value": 1}])
+    (folder.path / "part-0.parquet").write_bytes(b"")
+    with pytest.raises(UserError, match=r"part-0\.parquet"):
+        folder.table("part-0")
+
+
+def test_a_later_format_is_refused(tmp_path):
+    (tmp_path / "run.json").write_text('{"version": 2}')
+    with pytest.raises(UserError, match="format version 2"):
+        read_record(epath.Path(tmp_path / "run.json"))

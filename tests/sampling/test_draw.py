@@ -1,0 +1,75 @@
+import jax
+import numpy as np
+import pytest
+import scipy.stats
+import torch
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from stepwiser_jax.sampling.draw import Rule, draw
+from stepwiser_jax.sampling.requests import Request, Sampling
+from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
+from tests.tiny import plain_logprobs
+
+SIZE, DRAWS = 75, 40_000
+LOGITS = np.random.default_rng(0).normal(size=SIZE).astype(np.float32)
+
+
+def draws(logits, uniforms, temperature=1.0, top_k=0, top_p=1.0):
+    rule = Rule(np.float32(temperature), np.int32(top_k), np.float32(top_p), np.ones(len(logits), bool), None)
+    tokens, logprobs = jax.jit(draw)(np.tile(logits, (len(uniforms), 1)), np.float32(uniforms), rule)
+    return np.asarray(tokens), np.asarray(logprobs)
+
+
+def assert_follows(tokens, probabilities):
+    counts, possible = np.bincount(tokens, minlength=len(probabilities)), probabilities > 0
+    assert counts[~possible].sum() == 0
+    expected = np.float64(probabilities[possible]) / np.float64(probabilities).sum() * len(tokens)
+    assert scipy.stats.chisquare(counts[possible], expected).pvalue > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p"),
+    [(1, 0, 1), (0.6, 0, 1), (1, 7, 1), (1, 0, 0.8), (1.5, 20, 0.6), (1, 999, 1)],
+)
+def test_the_draw_follows_the_distribution_that_transformers_defines(temperature, top_k, top_p):
+    scores = torch.tensor(LOGITS)[None]
+    for warp in (
+        TemperatureLogitsWarper(float(temperature)),
+        TopKLogitsWarper(top_k or SIZE),
+        TopPLogitsWarper(top_p),
+    ):
+        scores = warp(None, scores)
+    tokens, logprobs = draws(LOGITS, np.random.default_rng(1).random((DRAWS, 2)), temperature, top_k, top_p)
+    assert_follows(tokens, scores.softmax(-1)[0].numpy())
+    np.testing.assert_allclose(logprobs, scipy.special.log_softmax(LOGITS / temperature)[tokens], atol=1e-5)
+
+
+def test_the_samplers_own_random_streams_follow_the_model(tiny, mesh):
+    choices = tuple(range(20, 30))
+    requests = [Request((index,), [5, 6, 7], 2) for index in range(4000)]
+    rollouts = Sampler(tiny, mesh, SamplerConfig(rows=256)).sample(
+        requests, Sampling(temperature=2, choices=choices)
+    )
+    joint = np.zeros((10, 10))
+    for index, first in enumerate(choices):
+        steps = scipy.special.softmax(
+            plain_logprobs(tiny, mesh, [5, 6, 7], [first, 0], 2)[:, choices], axis=1
+        )
+        joint[index] = steps[0, index] * steps[1]
+    assert_follows([10 * (r.tokens[0] - 20) + r.tokens[1] - 20 for r in rollouts], joint.ravel())
+
+
+def test_extreme_uniforms_never_draw_an_impossible_token():
+    logits = np.where((np.arange(SIZE) > 20) & (np.arange(SIZE) < 40), LOGITS, -np.inf)
+    tokens, _ = draws(logits, [[0, 0], [1 - 2**-24, 1 - 2**-24]])
+    assert tokens.tolist() == [21, 39]
+
+
+def test_the_chance_of_the_other_tokens_is_exact_when_it_is_tiny():
+    _, logprobs = draws(np.float32([0, -30, -np.inf, -np.inf]), [[0.5, 0.5]])
+    assert -np.expm1(np.float64(logprobs[0])) == pytest.approx(np.exp(-30), rel=1e-4, abs=0)
+
+
+def test_an_unlikely_token_keeps_its_log_probability():
+    tokens, logprobs = draws(np.float32([-15, 0, -np.inf, -np.inf]), [[0, 0]])
+    assert (tokens[0], logprobs[0]) == (0, pytest.approx(-15, abs=1e-5))

@@ -1,0 +1,176 @@
+import copy
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.sampling import steps
+from stepwiser_jax.sampling.requests import Request, Sampling
+from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
+from tests.tiny import plain_logprobs, tiny_model
+
+CONFIG = SamplerConfig(rows=24, cache_tokens=2048, page_size=8, prefill_tokens=64)
+TRUNK = np.random.default_rng(0).integers(10, 300, 100).tolist()
+# Cuts before, on and after page boundaries; a second trunk that forks inside a page; and unrelated prompts.
+PROMPTS = [TRUNK[:cut] for cut in (90, 41, 40, 33, 9, 2, 1, 64)] + [
+    TRUNK[:45] + TRUNK[:30],
+    TRUNK[50:],
+    TRUNK[70:],
+]
+REQUESTS = [Request((i, j), p, 3 + (7 * i + 11 * j) % 30) for i, p in enumerate(PROMPTS) for j in range(5)]
+
+
+@pytest.fixture
+def sampler(tiny, mesh):
+    return Sampler(tiny, mesh, CONFIG)
+
+
+def with_stop_ids(model, ids):
+    tokenizer = copy.copy(model.tokenizer)
+    tokenizer.stop_ids = frozenset(ids)
+    return dataclasses.replace(model, tokenizer=tokenizer)
+
+
+def assert_matches_plain_pass(model, mesh, requests, rollouts, temperature, tolerance=2e-5):
+    for request, rollout in zip(requests, rollouts, strict=True):
+        expected = plain_logprobs(model, mesh, request.prompt, rollout.tokens, temperature or 1)
+        np.testing.assert_allclose(
+            rollout.logprobs, expected[range(len(expected)), rollout.tokens], atol=tolerance
+        )
+        assert temperature or rollout.tokens == expected.argmax(axis=1).tolist()
+
+
+@pytest.mark.parametrize("temperature", [0, 0.7])
+def test_shared_prefix_sampling_matches_an_uncached_forward_pass(sampler, tiny, mesh, temperature):
+    rollouts = sampler.sample(REQUESTS, Sampling(temperature=temperature))
+    assert_matches_plain_pass(tiny, mesh, REQUESTS, rollouts, temperature)
+
+
+def test_bfloat16_stays_close_to_float32(tiny, mesh):
+    rollouts = Sampler(tiny, mesh, CONFIG, "bfloat16").sample(REQUESTS[:10], Sampling())
+    assert_matches_plain_pass(tiny, mesh, REQUESTS[:10], rollouts, 1, tolerance=0.1)
+
+
+def test_all_cuts_of_a_solution_take_one_prefill(sampler):
+    sampler.sample(
+        [Request((cut, j), TRUNK[:cut], 5) for cut in (100, 77, 64, 13) for j in range(16)], Sampling()
+    )
+    assert sampler.counts.prefilled == 99
+
+
+def test_a_prompt_that_continues_a_rollout_reuses_its_cache(sampler, tiny, mesh):
+    [first] = sampler.sample([Request((0,), TRUNK[:20], 21)], Sampling())
+    requests = [Request((1,), TRUNK[:20] + first.tokens, 9)]
+    assert_matches_plain_pass(tiny, mesh, requests, sampler.sample(requests, Sampling()), 1)
+    assert sampler.counts.prefilled == 19
+
+
+def test_a_rollout_depends_on_its_id_and_the_seed_but_not_on_its_company(sampler):
+    def tokens(requests, seed=3):
+        sampler.forget()
+        return {rollout.id: rollout.tokens for rollout in sampler.stream(iter(requests), Sampling(seed))}
+
+    together = tokens(REQUESTS)
+    assert tokens(REQUESTS[::-1]) == together
+    assert tokens(REQUESTS[17:18]).items() <= together.items()
+    assert len({tuple(drawn) for drawn in together.values()}) == len(REQUESTS)
+    assert not any(drawn == together[key] for key, drawn in tokens(REQUESTS, seed=4).items())
+
+
+def test_a_full_cache_delays_rollouts_but_changes_none(sampler, tiny, mesh):
+    cramped = Sampler(tiny, mesh, CONFIG.model_copy(update={"cache_tokens": 160}))
+    expected, rollouts = sampler.sample(REQUESTS, Sampling()), cramped.sample(REQUESTS, Sampling())
+    assert [rollout.tokens for rollout in rollouts] == [rollout.tokens for rollout in expected]
+    assert cramped.counts.prefilled > sampler.counts.prefilled
+    with pytest.raises(UserError, match="cache_tokens"):
+        Sampler(tiny, mesh, SamplerConfig(cache_tokens=64)).sample([Request((0,), TRUNK, 9)], Sampling())
+
+
+def test_every_stop_id_stops_and_the_cap_is_reported_as_length(tiny, mesh):
+    stops = set(range(0, 300, 20))
+    rollouts = Sampler(with_stop_ids(tiny, stops), mesh, CONFIG).sample(REQUESTS, Sampling())
+    for request, rollout in zip(REQUESTS, rollouts, strict=True):
+        assert not stops & set(rollout.tokens[:-1])
+        assert rollout.stop == ("end" if rollout.tokens[-1] in stops else "length")
+        assert rollout.stop == "end" or len(rollout.tokens) == request.max_tokens
+    assert len({rollout.tokens[-1] for rollout in rollouts if rollout.stop == "end"}) > 2
+    assert any(rollout.stop == "length" for rollout in rollouts)
+
+
+def test_the_models_context_caps_a_rollout(tiny, mesh):
+    sampler = Sampler(with_stop_ids(tiny, ()), mesh, CONFIG)
+    [rollout] = sampler.sample([Request((0,), TRUNK, 8192)], Sampling())
+    assert (len(rollout.tokens), rollout.stop) == (28, "length")
+    with pytest.raises(UserError, match="context"):
+        sampler.sample([Request((0,), TRUNK * 2, 1)], Sampling())
+
+
+def test_stop_text_is_found_however_it_is_tokenised_but_not_in_the_prompt(sampler, tiny):
+    tokenizer = tiny.tokenizer
+    letters = tuple(
+        token for token in range(len(tokenizer)) if tokenizer.decode([token]) in ("t", "h", "e", "he", " the")
+    )
+    requests = [Request((j,), tokenizer.encode("the th"), 60) for j in range(60)]
+    endings = set()
+    for rollout in sampler.sample(requests, Sampling(temperature=5, stop_text="the", choices=letters)):
+        assert "the" not in tokenizer.decode(rollout.tokens[:-1])
+        assert (rollout.stop == "text") == ("the" in tokenizer.decode(rollout.tokens))
+        endings.add(rollout.tokens[-1])
+    assert {tokenizer.decode([token]) for token in endings} >= {"e", "he", " the"}
+
+
+def test_embedding_rows_beyond_the_tokenizer_are_never_drawn(sampler, tiny):
+    drawn = {
+        token for rollout in sampler.sample(REQUESTS, Sampling(temperature=50)) for token in rollout.tokens
+    }
+    assert tiny.arch.tokens - 10 < max(drawn) < tiny.arch.tokens
+
+
+def test_new_weights_drop_the_cached_prefixes(sampler, mesh):
+    sampler.sample(REQUESTS, Sampling())
+    other = tiny_model(mesh, seed=1)
+    sampler.set_weights(other.weights)
+    assert_matches_plain_pass(other, mesh, REQUESTS, sampler.sample(REQUESTS, Sampling()), 1)
+
+
+def test_new_lengths_and_settings_compile_nothing(sampler):
+    sampler.sample(REQUESTS, Sampling())
+    sampler.sample([Request((0,), [5, 6], 2)], Sampling())
+    programs = (steps.prefill, steps.decode, steps.copy)
+    before = [program._cache_size() for program in programs]
+    for length in range(1, 100, 7):
+        requests = [Request((j,), TRUNK[j:][:length], length % 13 + 1) for j in range(length % 30 + 1)]
+        sampler.sample(requests, Sampling(length, temperature=length / 50, top_k=length, top_p=0.9))
+    assert [program._cache_size() for program in programs] == before
+
+
+def test_requests_can_follow_from_earlier_rollouts(sampler):
+    asked = [Request((0,), [7], 2)]
+
+    def requests():
+        while True:
+            yield asked.pop() if asked else None
+
+    seen = []
+    for rollout in sampler.stream(requests(), Sampling()):
+        seen += rollout.id
+        if len(seen) < 4:
+            asked.append(Request((len(seen),), rollout.tokens, 2))
+    assert seen == [0, 1, 2, 3]
+
+
+def test_an_abandoned_stream_leaves_nothing_behind(sampler):
+    stream = sampler.stream(REQUESTS, Sampling())
+    next(stream)
+    with pytest.raises(RuntimeError, match="earlier stream"):
+        sampler.forget()
+    stream.close()
+    assert [rollout.id for rollout in sampler.stream(REQUESTS[:1], Sampling())] == [REQUESTS[0].id]
+
+
+def test_weights_that_are_not_finite_are_reported(sampler, tiny):
+    sampler.set_weights(jax.tree.map(lambda weight: weight * np.nan, tiny.weights))
+    with pytest.raises(UserError, match="not finite"):
+        sampler.sample(REQUESTS[:1], Sampling())

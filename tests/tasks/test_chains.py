@@ -1,0 +1,45 @@
+import re
+
+import pytest
+
+from stepwiser_jax.data.problems import TaskConfig, load_task
+from stepwiser_jax.method.verdicts import parse_verdict
+
+
+@pytest.fixture(scope="module")
+def task():
+    return load_task(TaskConfig(chains={"problems": 3000}), seed=0)
+
+
+def is_true(step):
+    left, right = re.sub(r"\\boxed|[{}]", "", step).split("=")
+    return eval(left) % 7 == int(right)
+
+
+def test_answers_and_first_errors_agree_with_python(task):
+    labels = []
+    for problem in task.splits["train"]:
+        bracketed = "(" * (len(problem.text) // 2) + re.sub(r"(\D\d)", r"\1)", problem.text)
+        assert int(problem.answer) == eval(bracketed) % 7
+        steps = problem.solution.split("\n")
+        labels.append(task.first_error(problem.text, steps))
+        assert labels[-1] == next((index for index, step in enumerate(steps) if not is_true(step)), -1)
+    assert set(labels) == {-1, 0, 1, 2, 3, 4}
+
+
+def test_worked_checks_teach_the_remark_but_not_the_verdict(task):
+    checks = [check for problem in task.splits["train"] for check in task.worked_checks(problem)]
+    assert all(("same" in check.reply) == is_true(check.steps[-1]) for check in checks)
+    assert all(is_true(check.reply.split()[0]) for check in checks)
+    informative = sum(parse_verdict(check.reply) == is_true(check.steps[-1]) for check in checks)
+    assert informative / len(checks) == pytest.approx(0.5, abs=0.03)
+
+
+def test_no_seed_moves_a_problem_between_splits(task):
+    other = load_task(TaskConfig(chains={"problems": 3000}), seed=1)
+    ours, theirs = (
+        {p.text: split for split, members in t.splits.items() for p in members} for t in (task, other)
+    )
+    assert len(ours) == sum(map(len, task.splits.values()))
+    assert {ours[text] for text in ours.keys() & theirs.keys()} == {"train", "validation", "test"}
+    assert all(ours[text] == theirs[text] for text in ours.keys() & theirs.keys())

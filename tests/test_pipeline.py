@@ -1,0 +1,242 @@
+import itertools
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from etils import epath
+
+from stepwiser_jax import Judge
+from stepwiser_jax.main import main
+from stepwiser_jax.runtime.store import Folder
+from stepwiser_jax.sampling.sampler import Sampler
+from stepwiser_jax.training.checkpoints import load_model
+from stepwiser_jax.training.trainer import Trainer
+
+SMALL = Path(__file__).parent / "small.yaml"
+SOLUTIONS = [
+    {"id": "a", "problem": "3+4*2", "steps": ["3+4=0", "0*2=\\boxed{1}"]},
+    {"problem": "3+4*2", "solution": "3+4=0\n0*2=\\boxed{1}"},
+    {"problem": "3+4*2", "steps": ["1+" * 200]},
+]
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    run_dir = tmp_path_factory.mktemp("run")
+    assert main(["--config", str(SMALL), f"run_dir={run_dir}"]) == 0
+    return run_dir
+
+
+@pytest.fixture
+def run_dir(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "run")
+
+
+@pytest.fixture
+def run(command, run_dir):
+    def run(*words):
+        status, _, err = command("--config", SMALL, f"run_dir={run_dir}", *words)
+        assert status == 0, err
+        return json.loads((run_dir / "summary.json").read_text())
+
+    return run
+
+
+@pytest.fixture
+def requests(monkeypatch):
+    """The ids of everything that is sampled."""
+    seen, start = [], Sampler._start
+    monkeypatch.setattr(
+        Sampler, "_start", lambda self, request, seed: seen.append(request.id) or start(self, request, seed)
+    )
+    return seen
+
+
+def folder(run_dir, stage):
+    return run_dir / json.loads((run_dir / "run.json").read_text())["stages"][stage]
+
+
+def rows(run_dir, stage, pattern="*"):
+    files = sorted(folder(run_dir, stage).glob(f"{pattern}.parquet"))
+    return [row for file in files for row in pq.read_table(file).to_pylist()]
+
+
+def test_a_run_records_its_figures(finished):
+    summary = json.loads((finished / "summary.json").read_text())
+    assert list(summary) == ["segment", "sft", "annotate", "label", "train_judge", "evaluate", "search"]
+    assert all(stage["seconds"] > 0 for stage in summary.values())
+    stored = {
+        kind: [pq.read_table(f).to_pylist() for f in finished.glob(f"samples/*/{kind}-*.parquet")]
+        for kind in ("responses", "outcomes")
+    }
+    tokens = sum(
+        len(response["tokens"])
+        for row in itertools.chain(*stored["responses"])
+        for response in row["responses"]
+    )
+    tokens += sum(row["tokens"] for row in itertools.chain(*stored["outcomes"]))
+    assert summary["annotate"]["generated_tokens"] == tokens
+    assert summary["annotate"]["problems"] == len({row["id"] for row in rows(finished, "annotate")}) == 35
+    for stage, name in (
+        ("label", "agreement"),
+        ("evaluate", "f1_before"),
+        ("evaluate", "f1"),
+        ("search", "plain_accuracy"),
+    ):
+        assert 0 <= summary[stage][name] <= 100
+    assert (summary["evaluate"]["coverage"]["scored"], summary["evaluate"]["contaminated_items"]) == (12, 0)
+    last = json.loads((folder(finished, "train_judge") / "metrics.jsonl").read_text().splitlines()[-1])
+    assert {
+        "reward",
+        "entropy",
+        "positive_verdicts",
+        "no_signal",
+        "clip_fraction",
+        "validation_accuracy",
+    } <= set(last)
+    assert last["sampler_gap"] < 1e-4
+
+
+def test_only_problems_with_right_and_wrong_responses_are_labelled(finished):
+    annotated = rows(finished, "annotate")
+    assert {len(row["solutions"]) for row in annotated} == {0, 2}
+    for row in annotated:
+        assert bool(row["solutions"]) == (0 < row["responses"].count("correct") < 12)
+        for solution in row["solutions"]:
+            assert [len(drawn) for drawn in solution["outcomes"]] == [4] * (len(solution["chunks"]) - 1)
+    labels = [row["label"] for row in rows(finished, "label", "examples-train")]
+    assert 2 * sum(labels) == len(labels) > 0
+
+
+def test_finished_work_is_not_done_again_even_with_other_speed_settings(command, run_dir, requests):
+    status, out, err = command("--config", SMALL, f"run_dir={run_dir}", "sft.micro_batch=1", "sampler.rows=7")
+    assert (status, err.count("already finished"), requests) == (0, 7, [])
+    assert "first-error F1" in out
+    assert "judge:" in out
+
+
+def test_another_rule_relabels_without_sampling_and_old_figures_leave_the_summary(
+    run, run_dir, requests, command
+):
+    before = run()
+    summary = run("--stages", "annotate,label", "label.rule=abs_q")
+    assert list(summary) == ["segment", "sft", "annotate", "label"]
+    assert requests == []
+    for row in rows(run_dir, "label", "solutions-*"):
+        assert row["labels"] == [q > 0 for q in row["q"][1:]][: len(row["labels"])]
+    (run_dir / "rows.json").write_text(json.dumps(SOLUTIONS))
+    assert "hasn't finished train_judge" in command("judge", "--judge", run_dir, run_dir / "rows.json")[2]
+    assert run() == before
+
+
+def test_flipping_changes_only_what_the_judge_is_taught(run, run_dir):
+    examples = rows(run_dir, "label", "examples-*")
+    run("--stages", "label", "label.flip=true")
+    assert rows(run_dir, "label", "examples-*") == [row | {"label": not row["label"]} for row in examples]
+
+
+def test_a_larger_m_draws_only_the_rollouts_that_are_missing(run, requests):
+    before = sum(run()["annotate"]["rollouts"].values())
+    summary = run("--stages", "annotate", "annotate.rollouts=6")
+    assert {key[3] for key in requests} == {4, 5}
+    assert sum(summary["annotate"]["rollouts"].values()) == before + len(requests) == before * 6 // 4
+
+
+def test_annotation_can_stop_at_the_training_budget(run, run_dir, requests):
+    changes = ["annotate.stop_when_enough=true", "annotate.adaptive=true", "train_judge.steps=1"]
+    summary = run("--stages", "annotate,label", *changes)
+    assert 8 <= summary["label"]["train"]["examples"] < run()["label"]["train"]["examples"]
+    run("--stages", "annotate,label", *changes)
+    assert max(len(row["solutions"]) for row in rows(run_dir, "annotate", "train-*")) == 1
+    assert requests == []
+
+
+def test_an_interrupted_run_ends_with_the_same_labels_and_weights(run, run_dir, finished, mesh, monkeypatch):
+    for stage in "samples", "annotate", "label", "train_judge", "evaluate", "search":
+        shutil.rmtree(run_dir / stage)
+
+    def fail_once(cls, method, call):
+        original, calls = getattr(cls, method), itertools.count(1)
+
+        def failing(*arguments):
+            if next(calls) == call:
+                raise InterruptedError
+            return original(*arguments)
+
+        monkeypatch.setattr(cls, method, failing)
+
+    fail_once(Folder, "write", 5)
+    fail_once(Trainer, "update", 6)
+    for _ in range(2):
+        with pytest.raises(InterruptedError):
+            run()
+    run()
+    for stage in "label", "evaluate", "search":
+        assert rows(run_dir, stage) == rows(finished, stage)
+    ours, theirs = (
+        load_model(epath.Path(folder(path, "train_judge") / "latest"), mesh) for path in (run_dir, finished)
+    )
+    for name, weight in theirs.weights.items():
+        np.testing.assert_array_equal(ours.weights[name], weight)
+
+
+def test_kl_and_forced_verdicts_train(run, run_dir):
+    run("--stages", "train_judge", "train_judge.kl=0.1", "judge.force_verdict=true", "train_judge.steps=2")
+    steps = [
+        json.loads(line)
+        for line in (folder(run_dir, "train_judge") / "metrics.jsonl").read_text().splitlines()
+    ]
+    assert steps[-1]["kl"] > 0
+    assert all(step["unparsable"] == 0 and step["sampler_gap"] < 1e-4 for step in steps)
+
+
+def test_the_command_and_the_class_judge_alike(command, finished, tmp_path):
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, SOLUTIONS)))
+    status, out, _ = command("judge", "--judge", finished, tmp_path / "rows.jsonl")
+    results = [json.loads(line) for line in out.splitlines()]
+    assert (status, [result.pop("id") for result in results]) == (0, ["a", 1, 2])
+    expected = Judge.load(finished).judge("3+4*2", SOLUTIONS[0]["steps"])
+    assert expected["status"] == "ok"
+    for result in results[:2]:
+        assert result == expected | {"steps": [pytest.approx(step, abs=1e-5) for step in expected["steps"]]}
+    assert (results[2]["status"], results[2]["first_error"]) == ("too_long", None)
+
+
+def test_evaluating_a_judge_equals_scoring_its_predictions(command, finished, tmp_path):
+    items = [
+        {
+            "id": f"{a}{b}",
+            "problem": f"{a}+1*1",
+            "steps": [f"{a}+1={b}", f"{b}*1=\\boxed{{{b}}}"],
+            "label": -(a + 1 == b),
+        }
+        for a, b in itertools.product(range(4), repeat=2)
+    ]
+    (data := tmp_path / "items.json").write_text(json.dumps(items))
+    (tmp_path / "said.jsonl").write_text(command("judge", "--judge", finished, data, "--temperature", 1)[1])
+    direct = command("evaluate", "--data", data, "--judge", finished, "--temperature", 1, "--json")[1]
+    assert (
+        direct == command("evaluate", "--data", data, "--predictions", tmp_path / "said.jsonl", "--json")[1]
+    )
+    assert json.loads(direct)["subsets"]["items"]["error_accuracy"] > 0
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--stages", "label"], "label needs annotate"),
+        (["--stages", "lable"], "'label'"),
+        (["sft.step=3"], "'sft.steps'"),
+        (["evaluate.data=missing.json"], "missing.json doesn't exist"),
+        (["model.scratch=null", "model.source=./missing"], "neither a folder nor a Hub id"),
+        (["task.chains.problems=2"], "split empty"),
+    ],
+)
+def test_a_mistake_ends_with_status_2_before_any_work(command, tmp_path, words, message):
+    status, out, err = command("--config", SMALL, f"run_dir={tmp_path / 'run'}", *words)
+    assert (status, out) == (2, "")
+    assert message in err
+    assert not (tmp_path / "run").exists()

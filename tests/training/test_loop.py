@@ -1,0 +1,61 @@
+import json
+
+import grain
+import numpy as np
+import pytest
+from etils import epath
+
+from stepwiser_jax.runtime.store import Folder
+from stepwiser_jax.training.checkpoints import load_model
+from stepwiser_jax.training.loop import Validation, epochs, train
+from stepwiser_jax.training.losses import Loss
+from stepwiser_jax.training.packing import Example, pack
+from stepwiser_jax.training.trainer import Trainer, TrainerConfig
+from tests.tiny import copy_of
+
+ACCURACIES = {2: 60, 4: 80, 6: 70}
+
+
+def run(model, mesh, run_dir, fail_at=None):
+    config = TrainerConfig(learning_rate=1e-2, schedule="cosine", warmup_updates=2, checkpoint_minutes=0)
+    trainer, folder = Trainer(copy_of(model), mesh, config, Loss(), 6), Folder(epath.Path(run_dir), "sft")
+    rows = [pack([Example([5, index], [index + 1, 9])], 8)[0] for index in range(10, 15)]
+    weights = {}
+
+    def take_step(rows, history):
+        if len(history) + 1 == fail_at:
+            raise InterruptedError
+        sums = trainer.update([(batch, trainer.baselines(batch)) for batch in trainer.micro_batches(rows)], 4)
+        weights[len(history) + 1] = np.array(trainer.weights["embedding"])
+        return sums
+
+    batches = epochs(grain.MapDataset.source(rows), 2, 6, seed=1)
+    train(trainer, batches, 6, take_step, folder, lambda: 0, Validation(2, lambda: ACCURACIES[max(weights)]))
+    return folder.path, weights
+
+
+def test_a_resumed_run_equals_an_unbroken_one_and_keeps_the_best_and_latest(tiny, mesh, tmp_path):
+    whole, weights = run(tiny, mesh, tmp_path / "whole")
+    with pytest.raises(InterruptedError):
+        run(tiny, mesh, tmp_path / "broken", fail_at=5)
+    [steps] = tmp_path.glob("broken/sft/*/latest/steps")
+    (steps / "5.orbax-checkpoint-tmp").mkdir()  # What a kill during a save leaves.
+    resumed, later_weights = run(tiny, mesh, tmp_path / "broken")
+    assert list(later_weights) == [5, 6]
+    log = (resumed / "metrics.jsonl").read_text()
+    assert log == (whole / "metrics.jsonl").read_text()
+    assert [json.loads(line)["step"] for line in log.splitlines()] == [1, 2, 3, 4, 5, 6]
+    for name, step in ("latest", 6), ("best", 4):
+        model = load_model(resumed / name, mesh)
+        np.testing.assert_array_equal(model.weights["embedding"], weights[step])
+        assert model.arch == tiny.arch
+        assert "head" not in model.weights  # Tied embeddings stay tied.
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+def test_each_pass_reads_every_example_in_a_new_order(batch):
+    read = [
+        example for part in epochs(grain.MapDataset.range(20), batch, 40 // batch, seed=0) for example in part
+    ]
+    assert sorted(read[:20]) == sorted(read[20:]) == list(range(20))
+    assert read[:20] != read[20:]
