@@ -17,7 +17,6 @@ prompts:
 
 judge:
   max_tokens: 16
-  temperature: 1  # The greedy side of a coin flip could follow the remark by luck.
 
 sampler: {rows: 256, cache_tokens: 32768}
 
@@ -35,6 +34,7 @@ annotate:
   problems: 512
   validation_problems: 128
   solutions: 2
+  shard_problems: 128
   max_tokens: 64
 
 label:
@@ -52,9 +52,11 @@ train_judge:
   micro_batch: 4
   remat: false
   validation_examples: 256
+  validation_temperature: 1
 
 evaluate:
   items: 1000
+  temperature: 1  # The greedy side of a coin flip could follow the remark by luck.
 
 search:
   problems: 500

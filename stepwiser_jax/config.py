@@ -23,6 +23,8 @@ from stepwiser_jax.stages.train_judge import TrainJudgeConfig
 Stage = Literal["segment", "sft", "annotate", "label", "train_judge", "evaluate", "search"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 
+_PROMPT_ROOM = 1024
+
 
 class Config(Settings):
     run_dir: str
@@ -47,13 +49,11 @@ class Config(Settings):
     @pydantic.model_validator(mode="after")
     def _cache_holds_a_rollout(self) -> Self:
         lengths = {
-            "annotate.max_tokens": self.annotate.max_tokens,
-            "search.max_tokens": self.search.max_tokens,
+            "annotate.max_tokens": self.annotate.max_tokens + _PROMPT_ROOM,
+            "search.max_tokens": self.search.max_tokens + _PROMPT_ROOM,
             "judge.context": self.judge.context,
         }
         for key, length in lengths.items():
             if length + 2 * self.sampler.page_size > self.sampler.cache_tokens:
-                raise ValueError(
-                    f"sampler.cache_tokens ({self.sampler.cache_tokens}) is too small for {key} ({length})"
-                )
+                raise ValueError(f"sampler.cache_tokens ({self.sampler.cache_tokens}) is too small for {key}")
         return self

@@ -102,15 +102,19 @@ def _plan(
         labelled=labelled,
     )
     benchmark = fingerprint([dataclasses.astuple(item) for item in items])
-    evaluated = Folder(run_dir, "evaluate", items=benchmark, trained=trained)
+    evaluated = Folder(
+        run_dir, "evaluate", items=benchmark, temperature=c.evaluate.temperature, trained=trained
+    )
     searched = Folder(run_dir, "search", settings=c.search, trained=trained)
     plan: Plan = {
         segmented: lambda: segment.run(c.segment, task, segmented),
         tuned: lambda: sft.run(c.sft, context, start.load, segmented, tuned),
         annotated: lambda: annotate.run(c.annotate, context, demand, tuned, samples, annotated),
         labelled: lambda: label.run(c.label, task, c.seed, annotated, labelled),
-        trained: lambda: train_judge.run(c.train_judge, c.judge, context, tuned, labelled, trained),
-        evaluated: lambda: evaluate.run(items, c.judge, context, tuned, trained, evaluated),
+        trained: lambda: train_judge.run(
+            c.train_judge, c.judge, c.label.balance, context, tuned, labelled, trained
+        ),
+        evaluated: lambda: evaluate.run(c.evaluate, items, c.judge, context, tuned, trained, evaluated),
         searched: lambda: search.run(c.search, c.judge, context, tuned, trained, searched),
     }
     assert tuple(folder.stage for folder in plan) == STAGES

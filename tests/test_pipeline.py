@@ -14,6 +14,7 @@ from stepwiser_jax.runtime.store import Folder
 from stepwiser_jax.sampling.sampler import Sampler
 from stepwiser_jax.training.checkpoints import load_model
 from stepwiser_jax.training.trainer import Trainer
+from tests.tiny import torch_model
 
 SMALL = Path(__file__).parent / "small.yaml"
 SOLUTIONS = [
@@ -240,3 +241,35 @@ def test_a_mistake_ends_with_status_2_before_any_work(command, tmp_path, words, 
     assert (status, out) == (2, "")
     assert message in err
     assert not (tmp_path / "run").exists()
+
+
+def test_examples_skipped_for_their_length_leave_the_rest_balanced(run, run_dir):
+    longest = min(row["tokens"] for row in rows(run_dir, "train_judge", "prompts-train-*")) + 8
+    summary = run("--stages", "train_judge", f"train_judge.max_prompt_tokens={longest}")["train_judge"]
+    measured = rows(run_dir, "train_judge", "prompts-train-*")
+    labels = [row["label"] for row in measured if row["tokens"] <= longest]
+    assert summary["skipped_examples"] == len(measured) - len(labels) > 0
+    assert summary["examples"] == 2 * min(labels.count(True), labels.count(False)) < len(labels)
+
+
+def test_a_hugging_face_folder_and_a_problem_file_take_the_same_path(command, tiny, tmp_path):
+    torch_model("qwen3", tmp_path / "model", head_dim=8, max_position_embeddings=1024)
+    tiny.tokenizer.save(epath.Path(tmp_path / "model"))
+    problems = [
+        {"problem": f"{n} + 1?", "solution": f"{n} + 1 = {n + 1}", "answer": n + 1} for n in range(99)
+    ]
+    (tmp_path / "problems.json").write_text(json.dumps(problems))
+
+    def tune():
+        words = [f"model.source={tmp_path}/model", f"task.data={tmp_path}/problems.json", "sft.steps=30"]
+        words += ["model.scratch=null", "task.chains=null", f"run_dir={tmp_path}/run"]
+        assert command("--config", SMALL, "--stages", "segment,sft", *words)[0] == 0
+        return folder(tmp_path / "run", "sft")
+
+    first = tune()
+    losses = [json.loads(line)["loss"] for line in (first / "metrics.jsonl").read_text().splitlines()]
+    assert losses[-1] < losses[0] / 2
+    assert {len(row["chunks"]) for row in rows(tmp_path / "run", "segment")} == {2}
+    assert Judge.load(tmp_path / "model").judge("1 + 1?", ["2"])["status"] == "unparsable"
+    torch_model("qwen3", tmp_path / "model", head_dim=8, max_position_embeddings=1024, rms_norm_eps=0.1)
+    assert tune() != first  # The same path with other contents is another model.

@@ -79,8 +79,7 @@ def read_problem(record: Record) -> Problem:
         worked, _, answer = clean(answer).rpartition("####")
         solution, answer = re.sub("<<.*?>>", "", worked).strip(), answer.replace(",", "")
     elif not record.fields.keys() & {"answer", "final_answer"}:
-        box = last_box(solution or "")
-        answer = box.content if box else None
+        answer = _only_answer(solution or "")
     if isinstance(answer, float):  # LaTeX would read 1e-07 as a product with Euler's number.
         answer = f"{Decimal(repr(answer)):f}" if abs(answer) < float("inf") else None
     answer = "" if answer is None else clean(str(answer)).strip()
@@ -88,6 +87,15 @@ def read_problem(record: Record) -> Problem:
         gap = "\n\n" if "\n\n" in solution else "\n"
         solution = f"{solution.rstrip()}{gap}The answer is {BOX}{answer}}}."
     return Problem(text, answer, solution or None)
+
+
+def _only_answer(solution: str) -> str | None:
+    """What the solution boxes, unless its boxes differ: then none of them is the whole answer."""
+    answers = set()
+    while box := last_box(solution):
+        answers.add(box.content.strip())
+        solution = solution[: box.start]
+    return answers.pop() if len(answers) == 1 else None
 
 
 def split_problems(

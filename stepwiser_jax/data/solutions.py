@@ -8,6 +8,7 @@ from stepwiser_jax.data.records import Record, clean, find_files, read_records
 from stepwiser_jax.method.chunks import OPEN, find_chunks, segment
 from stepwiser_jax.method.verdicts import first_error
 from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.progress import log
 
 
 @dataclass(frozen=True)
@@ -62,15 +63,21 @@ def read_items(source: str) -> list[Item]:
 
 def read_predictions(source: str, items: Iterable[Item]) -> dict[str, int | None]:
     """The predicted first error by item id; None is a miss."""
-    steps = {item.id: len(item.steps) for item in items}
+    by_id, uneven = {item.id: item for item in items}, []
     predictions: dict[str, int | None] = {}
     for record in (record for file in find_files(source) for record in read_records(file)):
         key = str(record.pick("id"))
         if key in predictions:
             raise record.error(f"the id {key!r} is predicted twice")
         predictions[key] = _prediction(record)
-    if not predictions.keys() & steps.keys():
-        raise UserError(f"no id in {source} is in the data, whose ids look like {next(iter(steps))!r}")
+        if isinstance(scores := record.fields.get("step_scores"), list) and (item := by_id.get(key)):
+            # Published scores often stop at the first error, which changes no hit.
+            stops_early = len(scores) < len(item.steps) and predictions[key] == item.label == -1
+            uneven += [key] if stops_early or len(scores) > len(item.steps) else []
+    if not predictions.keys() & by_id.keys():
+        raise UserError(f"no id in {source} is in the data, whose ids look like {next(iter(by_id))!r}")
+    if uneven:
+        log.warning(f"{len(uneven)} rows, such as {uneven[0]!r}, lack one score per step: F1 may be wrong")
     return predictions
 
 

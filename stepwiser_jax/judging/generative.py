@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import PositiveInt
 
 from stepwiser_jax.method.prompts import judge_prompt
 from stepwiser_jax.method.verdicts import BOX, WORDS, parse_verdict
@@ -29,8 +29,6 @@ class JudgeConfig(Settings):
     """The most tokens of prompt and reply, if the model allows as many."""
     force_verdict: bool = False
     """For weak models: open the box when the analysis ends, and allow only the two verdicts in it."""
-    temperature: NonNegativeFloat = 0.0
-    """In validation, `evaluate` and `search`."""
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,7 @@ def load_step_judge(source: str) -> GenerativeJudge:
         card, model = validate(Card, read_record(path / CARD)), load_model(path / "best", mesh)
     else:
         card, model = Card(), huggingface.load(huggingface.fetch(source), mesh)
-    room = SamplerConfig(cache_tokens=max(4096, 2 * min(card.judge.context, model.arch.context)))
+    room = SamplerConfig(cache_tokens=max(4096, 4 * min(card.judge.context, model.arch.context)))
     return GenerativeJudge(Sampler(model, mesh, room, card.precision), card.prompts.judge, card.judge)
 
 

@@ -84,11 +84,15 @@ class Layer(nnx.Module):
 class Decoder(nnx.Module):
     """Built around the weights inside a jitted function, so that they stay a plain dict outside it."""
 
-    def __init__(self, arch: Architecture, weights: Weights, mesh: Mesh) -> None:
-        self.arch = arch
+    def __init__(self, arch: Architecture, weights: Weights, mesh: Mesh, dtype: str | None = None) -> None:
+        """`dtype` is the precision of the matrix products, if not that of the weights."""
+        self.arch, self.dtype = arch, dtype or weights["embedding"].dtype.name
         self.by_row = NamedSharding(mesh, PartitionSpec(BATCH))
+        # The embedding and head are rounded only where used, so that their gradients add up in float32.
         self.embedding = nnx.Param(weights["embedding"])
-        self.layers = nnx.List(Layer(arch, _under(f"layer{index}_", weights)) for index in range(arch.layers))
+        self.layers = nnx.List(
+            Layer(arch, cast(_under(f"layer{index}_", weights), self.dtype)) for index in range(arch.layers)
+        )
         self.final_norm = nnx.Param(weights["final_norm"])
         self.head = self.embedding if arch.tied else nnx.Param(weights["head"])
 
@@ -120,7 +124,7 @@ class Decoder(nnx.Module):
         return rms_norm(x, self.final_norm[...], self.arch.norm_epsilon), updated
 
     def logits(self, hidden: Array) -> Array:
-        logits = linear(hidden, self.head[...])
+        logits = linear(hidden, self.head[...].astype(self.dtype))
         if self.arch.tokens < self.arch.vocabulary:
             return jnp.where(jnp.arange(self.arch.vocabulary) < self.arch.tokens, logits, -jnp.inf)
         return logits

@@ -57,10 +57,10 @@ _OTHER_SOURCES = {
 
 def fetch(source: str, revision: str | None = None) -> Path:
     """The local folder of `source`, which is a folder or a Hub id."""
-    if Path(source).is_dir():
+    if (folder := Path(source).expanduser()).is_dir():
         if revision:
             raise UserError(f"model.revision applies to Hub models, but {source} is a folder")
-        return Path(source)
+        return folder
     if source.startswith((".", "/", "~")) or source.count("/") != 1:
         raise UserError(f"{source!r} is neither a folder nor a Hub id of the form owner/name")
     try:
@@ -115,7 +115,10 @@ def read_architecture(written: dict[str, Any], tokens: int | None = None) -> Arc
         raise UserError(f"config.json sets rope_type to {kind!r}, which the decoder doesn't implement")
     if set(written.get("layer_types") or ()) - {"full_attention"}:
         raise UserError("config.json sets layer_types other than full_attention, which the decoder lacks")
-    config = AutoConfig.for_model(**written)  # Fills in each family's defaults.
+    try:
+        config = AutoConfig.for_model(**written)  # Fills in each family's defaults.
+    except Exception as error:  # Its validators raise many kinds.
+        raise UserError(f"config.json is not valid: {' '.join(str(error).split())}") from None
     if tokens and tokens > config.vocab_size:
         raise UserError(f"the tokenizer has {tokens} ids, but the model's vocab_size is {config.vocab_size}")
     return Architecture(

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -31,14 +32,28 @@ def progress(
 
     Yields `advance(units, **figures)`.
     """
-    start, tokens_at_start = time.monotonic(), tokens()
-    interval = 0.2 if sys.stderr.isatty() else 30
-    with tqdm(desc=name, total=total, initial=done, unit=unit, mininterval=interval, smoothing=0.1) as bar:
+    start, tokens_at_start, stopped = time.monotonic(), tokens(), threading.Event()
+    latest: dict[str, float] = {}
 
-        def advance(units: int, **figures: float) -> None:
-            rate = (tokens() - tokens_at_start) / (time.monotonic() - start)
-            shown = [f"{rate:,.0f} tokens/s", *(f"{key} {value:.3g}" for key, value in figures.items())]
-            bar.set_postfix_str(", ".join(shown), refresh=False)
-            bar.update(units)
+    def advance(units: int, **figures: float) -> None:
+        latest.update(figures)
+        bar.n += units
 
-        yield advance
+    def show() -> None:
+        rate = (tokens() - tokens_at_start) / (time.monotonic() - start)
+        figures = [f"{key} {value:.3g}" for key, value in latest.copy().items()]
+        bar.set_postfix_str(", ".join([f"{rate:,.0f} tokens/s", *figures] if rate else figures))
+
+    def keep_showing() -> None:  # In a thread, because one shard can take an hour.
+        while not stopped.wait(0.5 if sys.stderr.isatty() else 30):
+            show()
+
+    with tqdm(desc=name, total=total, initial=done, unit=unit, smoothing=0) as bar:
+        ticker = threading.Thread(target=keep_showing, daemon=True)
+        ticker.start()
+        try:
+            yield advance
+        finally:
+            stopped.set()
+            ticker.join()
+            show()

@@ -21,10 +21,14 @@ Row = dict[str, Any]
 T = TypeVar("T")
 
 
+def is_remote(path: epath.Path) -> bool:
+    return "://" in str(path)
+
+
 def write_text(path: epath.Path, text: str) -> None:
     """Writes all of `text` or nothing. Object stores do so by themselves; local disks need a rename."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    if "://" in str(path):
+    if is_remote(path):
         path.write_text(text)
     else:
         partial = path.parent / f".{path.name}.partial"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from stepwiser_jax.judging.generative import GenerativeJudge, Key, Reply
 from stepwiser_jax.method.chunks import CLOSE
+from stepwiser_jax.method.verdicts import last_box
 from stepwiser_jax.sampling.requests import Request, Rollout, Sampling
 from stepwiser_jax.search.policy import Policy
 from stepwiser_jax.tasks.task import Problem
@@ -13,14 +14,14 @@ from stepwiser_jax.tasks.task import Problem
 @dataclass
 class Attempt:
     rollout: Rollout
-    text: str
-    reply: Reply | None
+    steps: list[str]
+    """The solution's chunks, were this attempt kept."""
+    judged: list[str]
+    """The chunks that it leaves as they are, then the rest as one; empty if it adds no text."""
+    reply: Reply | None = None
     """None if there was nothing to judge, or the solution has outgrown the judge's context."""
+    accepted: bool = False
     kept: bool = False
-
-    @property
-    def accepted(self) -> bool:
-        return self.reply is None or self.reply.verdict is True
 
     @property
     def score(self) -> float:
@@ -41,15 +42,26 @@ class Search:
     finished: bool = False
     truncated: bool = False
 
+    def attempt(self, policy: Policy, rollout: Rollout) -> Attempt:
+        """Cuts the solution as `annotate` does, so text after a closing tag is judged with that chunk."""
+        steps = [chunk.text for chunk in policy.chunks(self.tokens + rollout.tokens)]
+        changed = next((at for at, step in enumerate(steps) if [step] != self.steps[at : at + 1]), None)
+        return Attempt(
+            rollout, steps, [] if changed is None else [*steps[:changed], "\n".join(steps[changed:])]
+        )
+
     def consider(self, attempt: Attempt, attempts: int) -> None:
         tried = self.rounds[-1]
+        # Writing nothing is no way out of a rejection while the solution has no answer.
+        evades = bool(tried) and not attempt.judged and not last_box("".join(self.steps))
+        attempt.accepted = attempt.reply.verdict is True if attempt.reply else not evades
         tried.append(attempt)
         if not attempt.accepted and len(tried) < attempts:
             return
         best = attempt if attempt.accepted else max(tried, key=lambda attempt: attempt.score)
         best.kept = True
         self.tokens += best.rollout.tokens
-        self.steps += [best.text] if best.text else []
+        self.steps = best.steps
         self.finished = best.rollout.stop != "text" or len(self.tokens) >= self.room
         self.truncated = self.finished and best.rollout.stop != "end"
         self.rounds += [] if self.finished else [[]]
@@ -62,6 +74,7 @@ def chunk_reset(
     sampling: Sampling,
     max_tokens: int,
     attempts: int,
+    judge_temperature: float = 0.0,
 ) -> list[Search]:
     """Searches all problems in step. When every attempt at a chunk is rejected, the best-scored one stays."""
     prompts = [policy.prompt(problem.text) for problem in problems]
@@ -77,16 +90,14 @@ def chunk_reset(
             for s in active
         ]
         rollouts = policy.sampler.sample(requests, replace(sampling, stop_text=CLOSE))
-        texts = [policy.text(rollout.tokens).strip() for rollout in rollouts]
+        tries = [search.attempt(policy, rollout) for search, rollout in zip(active, rollouts, strict=True)]
         asked: dict[Key, list[int]] = {}
-        for search, rollout, text in zip(active, rollouts, texts, strict=True):
-            if (
-                text
-                and len(prompt := judge.prompt(search.problem.text, [*search.steps, text]))
-                <= judge.longest_prompt
-            ):
-                asked["judge", *rollout.id] = prompt
-        replies = dict(zip(asked, judge.reply(asked, sampling.seed, judge.config.temperature), strict=True))
-        for search, rollout, text in zip(active, rollouts, texts, strict=True):
-            search.consider(Attempt(rollout, text, replies.get(("judge", *rollout.id))), attempts)
+        for search, attempt in zip(active, tries, strict=True):
+            prompt = judge.prompt(search.problem.text, attempt.judged) if attempt.judged else []
+            if 0 < len(prompt) <= judge.longest_prompt:
+                asked["judge", *attempt.rollout.id] = prompt
+        replies = dict(zip(asked, judge.reply(asked, sampling.seed, judge_temperature), strict=True))
+        for search, attempt in zip(active, tries, strict=True):
+            attempt.reply = replies.get(("judge", *attempt.rollout.id))
+            search.consider(attempt, attempts)
     return searches

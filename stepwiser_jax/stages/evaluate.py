@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from etils import epath
-from pydantic import PositiveInt
+from pydantic import NonNegativeFloat, PositiveInt
 
 from stepwiser_jax.data.solutions import Item, read_items
 from stepwiser_jax.judging.generative import JudgeConfig
@@ -25,12 +25,17 @@ class EvaluateConfig(Settings):
     """ProcessBench: a file, a folder or `hf:Qwen/ProcessBench`. Null uses the task's gold steps."""
     items: PositiveInt | None = None
     """At most this many, evenly spaced; null for all."""
+    temperature: NonNegativeFloat = 0.0
+    """The judge's."""
 
 
 def load_items(config: EvaluateConfig, task: Task) -> list[Item]:
     items = read_items(config.data) if config.data else _from_task(task)
     count = min(config.items or len(items), len(items))
-    return [items[index * len(items) // count] for index in range(count)]
+    items = [items[index * len(items) // count] for index in range(count)]
+    if seen := contaminated(items, task):
+        log.warning(f"{seen} of the {count} evaluation items pose a training or validation problem")
+    return items
 
 
 def _from_task(task: Task) -> list[Item]:
@@ -45,7 +50,14 @@ def _from_task(task: Task) -> list[Item]:
     return items
 
 
+def contaminated(items: Sequence[Item], task: Task) -> int:
+    """How many items pose a training or validation problem."""
+    seen = {problem.id for split in ("train", "validation") for problem in task.splits[split]}
+    return sum(problem_id(item.problem) in seen for item in items)
+
+
 def run(
+    config: EvaluateConfig,
     items: Sequence[Item],
     asking: JudgeConfig,
     context: Context,
@@ -59,7 +71,7 @@ def run(
         judge = context.judge(context.load(checkpoint), asking)
 
         def predict(shard: list[Item]) -> list[Row]:
-            judgments = judge_solutions(judge, shard, seed, asking.temperature, stop_at_error=True)
+            judgments = judge_solutions(judge, shard, seed, config.temperature, stop_at_error=True)
             return [{"id": item.id, **judgment} for item, judgment in zip(shard, judgments, strict=True)]
 
         folder.fill(name, items, SHARD, predict, judge.sampler.tokens_processed)
@@ -72,7 +84,9 @@ def run(
         return score(items, {row["id"]: row["first_error"] for row in rows}, too_long)
 
     before, after = evaluate("before", tuned.path / "latest"), evaluate("after", trained.path / "best")
-    training = {problem.id for split in ("train", "validation") for problem in context.task.splits[split]}
-    if seen := sum(problem_id(item.problem) in training for item in items):
-        log.warning(f"{seen} of the {len(items)} evaluation items pose a training or validation problem")
-    return {"f1_before": before["f1"], **after, "before": before, "contaminated_items": seen}
+    return {
+        "f1_before": before["f1"],
+        **after,
+        "before": before,
+        "contaminated_items": contaminated(items, context.task),
+    }

@@ -29,6 +29,7 @@ class SearchConfig(Settings):
     top_p: float = Field(1.0, gt=0, le=1)
     max_tokens: PositiveInt = 8192
     """Of a solution, not counting rejected chunks."""
+    judge_temperature: NonNegativeFloat = 0.0
 
 
 def run(
@@ -48,7 +49,9 @@ def run(
         judge.sampler.forget()
         requests = [Request((p.id, "plain"), policy.prompt(p.text), config.max_tokens) for p in problems]
         plain = policy.sampler.sample(requests, sampling)
-        searches = chunk_reset(policy, judge, problems, sampling, config.max_tokens, config.attempts)
+        searches = chunk_reset(
+            policy, judge, problems, sampling, config.max_tokens, config.attempts, config.judge_temperature
+        )
         return [
             {
                 "id": problem.id,
@@ -82,7 +85,7 @@ def _attempts(search: Search) -> list[Row]:
     return [
         {
             "chunk": chunk,
-            "text": attempt.text,
+            "text": attempt.judged[-1] if attempt.judged else "",
             "tokens": len(attempt.rollout.tokens),
             "accepted": attempt.accepted,
             "kept": attempt.kept,

@@ -1,7 +1,7 @@
 """Trains the judge with GRPO: a reply earns 1 if its verdict is the chunk's label, and otherwise 0."""
 
-import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -13,11 +13,12 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from stepwiser_jax.judging.generative import CLOSING_TOKENS, GenerativeJudge, JudgeConfig, Key
 from stepwiser_jax.judging.judge import CARD, Card
+from stepwiser_jax.method.labels import balance
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.progress import log
 from stepwiser_jax.runtime.settings import SPEED_ONLY
-from stepwiser_jax.runtime.store import Folder, read_record, write_record
+from stepwiser_jax.runtime.store import Folder, Row, read_record, write_record
 from stepwiser_jax.stages.context import Context
 from stepwiser_jax.stages.label import Examples
 from stepwiser_jax.tasks.task import Split
@@ -50,6 +51,7 @@ class TrainJudgeConfig(TrainerConfig):
     """Examples with shorter or longer prompts are skipped and counted."""
     length: Annotated[PositiveInt | None, SPEED_ONLY] = None
     """Tokens per packed row; never fewer than the longest prompt and reply."""
+    validation_temperature: NonNegativeFloat = 0.0
     validate_every: PositiveInt = 20
     validation_examples: int = Field(1024, ge=2)
 
@@ -68,6 +70,7 @@ class Case(NamedTuple):
 def run(
     config: TrainJudgeConfig,
     asking: JudgeConfig,
+    balanced: bool,
     context: Context,
     tuned: Folder,
     labelled: Folder,
@@ -83,11 +86,9 @@ def run(
     trainer = Trainer(model, context.mesh, config, loss, updates, context.precision)
     longest = min(config.max_prompt_tokens, judge.longest_prompt)
     length = max(config.length or 0, longest + asking.max_tokens + CLOSING_TOKENS)
-    allowed = range(config.min_prompt_tokens, longest + 1)
-    cases, skipped = _cases(judge, labelled, "train", allowed, config.steps * config.batch, context.seed)
-    held_out = list(
-        _cases(judge, labelled, "validation", allowed, config.validation_examples, context.seed)[0]
-    )
+    source = _Cases(judge, range(config.min_prompt_tokens, longest + 1), context.seed, labelled, folder)
+    cases, skipped = source.choose("train", config.steps * config.batch, balanced)
+    held_out = list(source.choose("validation", config.validation_examples, balanced=True)[0])
 
     def take_step(batch: list[Case], history: list[Metrics]) -> Metrics:
         judge.sampler.set_weights(trainer.weights)
@@ -118,7 +119,9 @@ def run(
 
     def validate() -> float:
         judge.sampler.set_weights(trainer.weights)
-        return step_accuracy(judge, held_out, seed_of(context.seed, "validate"))
+        return step_accuracy(
+            judge, held_out, seed_of(context.seed, "validate"), config.validation_temperature
+        )
 
     if not (before := folder.path / "before.json").exists():
         write_record(before, {"validation_accuracy": validate()})
@@ -148,27 +151,44 @@ def run(
     }
 
 
-def _cases(
-    judge: GenerativeJudge, labelled: Folder, split: Split, lengths: range, wanted: int, seed: int
-) -> tuple[grain.MapDataset, int]:
-    """Up to `wanted` random examples whose prompts have an allowed length, and how many were skipped."""
-    shuffled = grain.MapDataset.source(Examples(labelled, split)).shuffle(seed_of(seed, split) % 2**31)
-    cases = shuffled.map(lambda example: Case(judge.prompt(*example[:2]), example[2]))
-    fitting = (index for index in range(len(cases)) if len(cases[index].prompt) in lengths)
-    if not (kept := list(itertools.islice(fitting, wanted))):
-        raise UserError(f"no {split} prompt has from {lengths.start} to {lengths.stop - 1} tokens")
-    if skipped := (kept[-1] + 1 if len(kept) == wanted else len(cases)) - len(kept):
-        log.warning(f"train_judge skips {skipped} {split} examples for the length of their prompts")
-    return grain.MapDataset.source(kept).map(cases.__getitem__), skipped
+@dataclass
+class _Cases:
+    judge: GenerativeJudge
+    lengths: range
+    seed: int
+    labelled: Folder
+    folder: Folder
+
+    def choose(self, split: Split, wanted: int, balanced: bool) -> tuple[grain.MapDataset, int]:
+        """Up to `wanted` random examples whose prompts have an allowed length, and how many were skipped."""
+        source = grain.MapDataset.source(Examples(self.labelled, split))
+        shuffled = source.shuffle(seed_of(self.seed, split) % 2**31)[:wanted]
+        cases = shuffled.map(lambda example: Case(self.judge.prompt(*example[:2]), example[2]))
+
+        def measure(indices: list[int]) -> list[Row]:
+            return [
+                {"tokens": len(case.prompt), "label": case.label} for case in map(cases.__getitem__, indices)
+            ]
+
+        self.folder.fill(f"prompts-{split}", range(len(cases)), 10_000, measure)
+        rows = list(self.folder.rows(f"prompts-{split}"))
+        kept = [index for index, row in enumerate(rows) if row["tokens"] in self.lengths]
+        if skipped := len(rows) - len(kept):
+            log.warning(f"train_judge skips {skipped} {split} examples for the length of their prompts")
+            if balanced:  # Late chunks have the long prompts, and are negative more often.
+                kept = [kept[index] for index in balance([rows[index]["label"] for index in kept], self.seed)]
+        if not kept:
+            raise UserError(
+                f"too few {split} prompts have from {self.lengths.start} to {self.lengths.stop - 1} tokens"
+            )
+        return grain.MapDataset.source(kept).map(cases.__getitem__), skipped
 
 
-def step_accuracy(judge: GenerativeJudge, cases: Sequence[Case], seed: int) -> float:
+def step_accuracy(judge: GenerativeJudge, cases: Sequence[Case], seed: int, temperature: float) -> float:
     """The mean of the accuracies on positive and on negative labels, in percent."""
     prompts: dict[Key, list[int]] = {(index,): case.prompt for index, case in enumerate(cases)}
     hits: dict[bool, list[bool]] = {}
-    for case, reply in zip(
-        cases, judge.reply(prompts, seed, judge.config.temperature, scores=False), strict=True
-    ):
+    for case, reply in zip(cases, judge.reply(prompts, seed, temperature, scores=False), strict=True):
         hits.setdefault(case.label, []).append(reply.verdict == case.label)
     return round(100 * fmean(map(fmean, hits.values())), 4)
 

@@ -45,6 +45,8 @@ def _numbers(value: Any) -> list[Any]:
     """The real numbers that make up an answer, which may be a tuple, set, matrix or equation."""
     if isinstance(value, sympy.MatrixBase):
         return [number for entry in value for number in _numbers(entry)]
+    if isinstance(value, sympy.Rel) and not (value.lhs.is_Symbol or value.rhs.is_Symbol):
+        return []  # Its terms may have moved from one side to the other.
     if isinstance(value, sympy.Expr):
         number = value.doit().evalf(30) if value.is_number else value
         return [number] if number.is_comparable else []

@@ -13,7 +13,7 @@ from stepwiser_jax.model.architecture import TRAINING, Architecture, describe, s
 from stepwiser_jax.model.model import Model
 from stepwiser_jax.model.tokenizer import Tokenizer
 from stepwiser_jax.runtime.errors import UserError
-from stepwiser_jax.runtime.store import read_record, write_record
+from stepwiser_jax.runtime.store import is_remote, read_record, write_record
 
 
 class Checkpoints:
@@ -28,7 +28,7 @@ class Checkpoints:
             }
             write_record(folder / "model.json", description)
         options = ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True)
-        self._manager = ocp.CheckpointManager(folder.resolve() / "steps", options=options)
+        self._manager = ocp.CheckpointManager(_steps(folder), options=options)
 
     @property
     def step(self) -> int | None:
@@ -68,11 +68,14 @@ def load_model(folder: epath.Path, mesh: Mesh) -> Model:
         name: jax.ShapeDtypeStruct(weight.shape, jnp.float32, sharding=placed[name])
         for name, weight in describe(arch).items()
     }
-    with ocp.CheckpointManager(
-        folder.resolve() / "steps", options=ocp.CheckpointManagerOptions(create=False)
-    ) as manager:
+    with ocp.CheckpointManager(_steps(folder), options=ocp.CheckpointManagerOptions(create=False)) as manager:
         restored = _restore(manager, **_like({"weights": weights}))
     return Model(arch, restored["weights"], Tokenizer.load(folder / "tokenizer", description["stop_ids"]))
+
+
+def _steps(folder: epath.Path) -> epath.Path:
+    # Orbax wants an absolute path, but resolving gs://bucket would turn it into a local one.
+    return (folder if is_remote(folder) else folder.resolve()) / "steps"
 
 
 def _like(trees: dict[str, Any]) -> dict[str, Any]:

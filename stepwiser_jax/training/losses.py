@@ -13,8 +13,7 @@ from stepwiser_jax.model.decoder import Decoder
 from stepwiser_jax.training.packing import Batch
 
 LOGITS_AT_ONCE = 2**22
-"""Per row. Longer rows are projected onto the vocabulary in pieces, of at least `FEWEST_TOKENS`."""
-FEWEST_TOKENS = 64
+"""A row with more logits than this is projected onto the vocabulary in pieces."""
 
 
 class Baselines(NamedTuple):
@@ -91,7 +90,7 @@ def target_logprobs(decoder: Decoder, batch: Batch, loss: Loss, remat: bool) -> 
         return jnp.where(trained, chosen - jax.nn.logsumexp(logits, axis=-1), 0)
 
     inputs = (hidden, batch.targets, batch.trained, batch.restricted)
-    size = max(FEWEST_TOKENS, LOGITS_AT_ONCE // decoder.arch.vocabulary)
+    size = max(LOGITS_AT_ONCE // decoder.arch.vocabulary, min(512, length // 16), 64)
     if length <= size:
         return score(*inputs)
 

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from stepwiser_jax.model.architecture import TRAINING, Weights, shardings
-from stepwiser_jax.model.decoder import Decoder, cast
+from stepwiser_jax.model.decoder import Decoder
 from stepwiser_jax.model.model import Model, Precision, compute_dtype
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.mesh import BATCH, replicas
@@ -83,7 +83,7 @@ class Trainer:
         self.state = jax.jit(optimiser.init, out_shardings=state_placed)(model.weights)
 
         def logprobs(weights: Weights, batch: Batch) -> Array:
-            return target_logprobs(Decoder(model.arch, cast(weights, dtype), mesh), batch, loss, config.remat)
+            return target_logprobs(Decoder(model.arch, weights, mesh, dtype), batch, loss, config.remat)
 
         def totals(weights: Weights, batch: Batch, baselines: Baselines) -> tuple[Array, dict[str, Array]]:
             values = loss(logprobs(weights, batch), batch, baselines)

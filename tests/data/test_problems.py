@@ -18,6 +18,7 @@ ROWS = [{"problem": f"What is {n} plus zéro?\u2028", "answer": str(n)} for n in
     [
         ({"answer": 0}, "0", None),
         ({"answer": 1e-7}, "0.0000001", None),
+        ({"solution": "\\boxed{2} or \\boxed{3}"}, "", "\\boxed{2} or \\boxed{3}"),
         ({"final_answer": "x+1"}, "x+1", None),
         ({"solution": "So \\boxed{\\frac{1}{2}}."}, "\\frac{1}{2}", "So \\boxed{\\frac{1}{2}}."),
         (

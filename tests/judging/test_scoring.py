@@ -73,3 +73,8 @@ def test_bad_predictions_are_refused(evaluate, predictions, message):
     status, out, err = evaluate(predictions)
     assert (status, out) == (2, "")
     assert message in err
+
+
+@pytest.mark.parametrize(("key", "scores", "warns"), [(0, [1], True), (3, [1, 1, 0], True), (2, [0], False)])
+def test_scores_that_do_not_match_the_steps_are_pointed_out(evaluate, key, scores, warns):
+    assert ("one score per step" in evaluate([{"id": key, "step_scores": scores}])[2]) == warns

@@ -88,6 +88,7 @@ def test_rope_settings_are_read_as_transformers_4_and_5_write_them():
     ("setting", "name"),
     [
         ({"model_type": "gpt2"}, "gpt2"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "low_freq_factor"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"attention_bias": True}, "attention_bias"),
@@ -140,3 +141,8 @@ def test_generation_config_gives_its_stop_ids_and_nothing_else(tiny, tmp_path, m
         return Sampler(model, mesh, SamplerConfig(rows=1)).sample([Request((0,), [9], 30)], Sampling())
 
     assert rollouts() == rollouts(top_k=2, top_p=0.3, temperature=0.1, repetition_penalty=1.5)
+
+
+def test_a_model_path_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert huggingface.fetch("~") == tmp_path

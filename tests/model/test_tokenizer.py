@@ -87,3 +87,14 @@ def test_a_saved_tokenizer_keeps_its_template_and_stop_ids(tokenizer, tmp_path):
         tokenizer.end_id,
         len(tokenizer),
     )
+
+
+def test_steering_tokens_that_are_not_marked_special_stay_text_too(smollm2):
+    wrapped = transformers.AutoTokenizer.from_pretrained(smollm2)
+    wrapped.add_tokens(["<think>"])  # As in Qwen3.
+    wrapped.chat_template += "{% if not enable_thinking %}<think>{% endif %}{{ date_string }}"
+    tokenizer = Tokenizer(wrapped)
+    prompt = tokenizer.prompt("a <think> b")
+    assert prompt.count(wrapped.convert_tokens_to_ids("<think>")) == 1
+    assert "a <think> b" in tokenizer.decode(prompt)
+    assert tokenizer.decode(prompt).endswith("<think>26 Jul 2024")

@@ -1,6 +1,6 @@
 import types
 
-from stepwiser_jax.judging.generative import JudgeConfig, Reply
+from stepwiser_jax.judging.generative import Reply
 from stepwiser_jax.sampling.requests import Sampling
 from stepwiser_jax.search.chunk_reset import chunk_reset
 from stepwiser_jax.search.policy import Policy
@@ -18,9 +18,7 @@ def search(tokenizer, attempts, max_tokens=200):
         scores = [float(steps[-1].split()[-1]) for steps in prompts.values()]
         return [Reply(score > 0.5, score, "", None) for score in scores]
 
-    judge = types.SimpleNamespace(
-        prompt=lambda _, steps: steps, reply=reply, longest_prompt=9, config=JudgeConfig()
-    )
+    judge = types.SimpleNamespace(prompt=lambda _, steps: steps, reply=reply, longest_prompt=9)
     policy = Policy(ScriptedSampler(tokenizer, script), "{{ problem }}")
     return chunk_reset(policy, judge, [Problem("p", "1")], Sampling(), max_tokens, attempts=3)[0], policy
 
@@ -29,14 +27,19 @@ def test_rejected_chunks_are_drawn_again_and_the_best_stays_when_all_fail(smollm
     attempts = [
         ["<chunk>a 0.1</chunk> never seen", "<chunk>b 0.9</chunk>"],
         ["\n<chunk>c 0.2</chunk>", "\n<chunk>d 0.4</chunk>", "\n<chunk>e 0.3</chunk>"],
-        [" outside the tags 0.1", ""],
+        [" outside 0.1", "", " \\boxed{1} 0.8"],
     ]
     result, policy = search(smollm2_tokenizer, attempts)
-    assert (result.steps, result.truncated) == (["b 0.9", "d 0.4"], False)
-    assert smollm2_tokenizer.decode(result.tokens) == "<chunk>b 0.9</chunk>\n<chunk>d 0.4</chunk>"
-    kept = [(attempt.text, attempt.accepted) for tried in result.rounds for attempt in tried if attempt.kept]
-    assert kept == [("b 0.9", True), ("d 0.4", False), ("", True)]
-    assert policy.sampler.requests[-1].prompt == result.prompt + result.tokens[:-1]
+    assert (result.steps, result.truncated) == (["b 0.9", "d 0.4 \\boxed{1} 0.8"], False)
+    kept = "<chunk>b 0.9</chunk>\n<chunk>d 0.4</chunk>"
+    assert smollm2_tokenizer.decode(result.tokens) == f"{kept} \\boxed{{1}} 0.8"
+    assert [[(attempt.accepted, attempt.kept) for attempt in tried] for tried in result.rounds] == [
+        [(False, False), (True, True)],
+        [(False, False), (False, True), (False, False)],
+        [(False, False), (False, False), (True, True)],  # Ending with no answer is no way out.
+    ]
+    assert result.rounds[2][0].judged == ["b 0.9", "d 0.4 outside 0.1"]
+    assert smollm2_tokenizer.decode(policy.sampler.requests[-1].prompt[len(result.prompt) :]) == kept
 
 
 def test_a_policy_that_never_stops_is_truncated(tiny):

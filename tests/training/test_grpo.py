@@ -203,4 +203,15 @@ def test_logits_are_never_held_for_a_whole_batch(tiny, mesh):
         return losses.target_logprobs(losses.Decoder(arch, weights, mesh), batch, Loss(), remat=True).sum()
 
     needed = jax.jit(jax.grad(loss)).lower(weights).compile().memory_analysis().temp_size_in_bytes
-    assert needed < 2 * 2048 * 152_064 * 4 / 4
+    assert needed < 2 * 2048 * 152_064 * 4 / 2
+
+
+def test_in_bfloat16_the_embeddings_gradient_does_not_depend_on_the_micro_batch(tiny, mesh):
+    random = np.random.default_rng(0)
+    rows = pack([Example([4], random.integers(5, 8, 64).tolist()) for _ in range(32)], 64)
+    gradients = []
+    for micro_batch in 1, 32:
+        trainer = Trainer(tiny, mesh, TrainerConfig(micro_batch=micro_batch), Loss(), 1, "bfloat16")
+        batches = [(batch, trainer.baselines(batch)) for batch in trainer.micro_batches(rows)]
+        gradients.append(trainer.gradient(batches)[0]["embedding"])
+    assert np.linalg.norm(gradients[0] - gradients[1]) < 0.005 * np.linalg.norm(gradients[0])

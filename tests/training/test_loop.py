@@ -6,7 +6,7 @@ import pytest
 from etils import epath
 
 from stepwiser_jax.runtime.store import Folder
-from stepwiser_jax.training.checkpoints import load_model
+from stepwiser_jax.training.checkpoints import _steps, load_model
 from stepwiser_jax.training.loop import Validation, epochs, train
 from stepwiser_jax.training.losses import Loss
 from stepwiser_jax.training.packing import Example, pack
@@ -59,3 +59,8 @@ def test_each_pass_reads_every_example_in_a_new_order(batch):
     ]
     assert sorted(read[:20]) == sorted(read[20:]) == list(range(20))
     assert read[:20] != read[20:]
+
+
+def test_checkpoints_of_a_bucket_stay_in_the_bucket():
+    assert str(_steps(epath.Path("gs://bucket/run"))) == "gs://bucket/run/steps"
+    assert _steps(epath.Path("run")).is_absolute()
