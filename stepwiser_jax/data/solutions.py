@@ -45,7 +45,7 @@ def read_items(source: str) -> list[Item]:
     for file in find_files(source):
         for index, record in enumerate(read_records(file)):
             steps, label = _steps(record), record.pick("label")
-            if type(label) is not int or not -1 <= label < len(steps):
+            if type(label) not in (int, float) or label not in range(-1, len(steps)):
                 raise record.error(
                     f"label must be -1 or the index of one of the {len(steps)} steps, not {label!r}"
                 )
@@ -55,7 +55,7 @@ def read_items(source: str) -> list[Item]:
             if key in items:
                 raise record.error(f"the id {key!r} is used twice")
             subset = str(record.fields.get("subset", file.stem))
-            items[key] = Item(key, record.text("problem", "question"), steps, subset, label, correct)
+            items[key] = Item(key, record.text("problem", "question"), steps, subset, int(label), correct)
     if not items:
         raise UserError(f"{source} has no rows")
     return list(items.values())

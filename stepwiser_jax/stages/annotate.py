@@ -45,7 +45,7 @@ class AnnotateConfig(Settings):
     """M: per chunk."""
     adaptive: bool = False
     """Draw only as many of the M rollouts as the label rule needs."""
-    certainty: float = Field(0.9, gt=0.5, le=1)
+    certainty: float = Field(0.98, gt=0.5, le=1)
     """With `adaptive` and a relative rule: stop when all M would give the same label with this chance."""
     stop_when_enough: bool = False
     """Stop at the number of examples that `train_judge` will read, labelling few solutions of many problems."""
