@@ -23,7 +23,7 @@ from stepwiser_jax.runtime.store import Folder, Row
 from stepwiser_jax.sampling.requests import Sampling
 from stepwiser_jax.search.policy import Policy
 from stepwiser_jax.stages.context import Context
-from stepwiser_jax.stages.rollouts import Annotation, Outcome, Outcomes, RolloutRounds, respond
+from stepwiser_jax.stages.rollouts import Annotation, Outcome, Outcomes, Plan, RolloutRounds, respond
 from stepwiser_jax.tasks.task import Problem, Split
 
 SPLITS: tuple[Split, ...] = ("train", "validation")
@@ -64,6 +64,10 @@ class Demand:
     examples: int
     balanced: bool
 
+    def labels_in(self, rows: Sequence[Row]) -> Counter[bool]:
+        estimated = (q_of(row, solution) for row in rows for solution in row["solutions"])
+        return Counter(label.positive for q in estimated for label in self.labeller.labels(q))
+
     def met_by(self, labels: Counter[bool]) -> bool:
         return (2 * min(labels[True], labels[False]) if self.balanced else labels.total()) >= self.examples
 
@@ -71,39 +75,12 @@ class Demand:
 def run(
     config: AnnotateConfig, context: Context, demand: Demand, tuned: Folder, samples: Folder, folder: Folder
 ) -> dict[str, Any]:
-    annotator = _Annotator(config, context, context.policy(context.load(tuned.path / "latest")), samples)
-    plan = functools.partial(demand.labeller.next_rollouts, certainty=config.certainty)
-    for split, limit in zip(SPLITS, (config.problems, config.validation_problems), strict=True):
-        problems, size = context.task.splits[split][:limit], config.shard_problems
-        limited = config.stop_when_enough and split == "train"
-        # With a limit, every problem has one solution labelled before any has two.
-        passes = (
-            [range(rank, rank + 1) for rank in range(config.solutions)]
-            if limited
-            else [range(config.solutions)]
-        )
-        labels: Counter[bool] = Counter()
-        tokens = annotator.policy.sampler.tokens_processed
-        with progress(f"annotate {split}", len(passes) * len(problems), "problem", tokens) as advance:
-            for ranks, start in itertools.product(passes, range(0, len(problems), size)):
-                name, shard = f"{split}-{ranks.start:03d}-{start // size:05d}", problems[start : start + size]
-                if not folder.has(name):
-                    rows = annotator.annotate(
-                        shard, ranks, plan if config.adaptive else all_rollouts, folder.path.name
-                    )
-                    folder.write(name, rows)
-                    folder.save_clock()
-                advance(len(shard))
-                if limited:
-                    for row in folder.table(name).to_pylist():
-                        for solution in row["solutions"]:
-                            labels.update(
-                                label.positive for label in demand.labeller.labels(q_of(row, solution))
-                            )
-                    if demand.met_by(labels):
-                        break
-        if limited and not demand.met_by(labels):
-            log.warning(f"the problems give fewer than the {demand.examples} examples that train_judge reads")
+    policy = context.policy(context.load(tuned.path / "latest"))
+    adaptive = functools.partial(demand.labeller.next_rollouts, certainty=config.certainty)
+    plan = adaptive if config.adaptive else all_rollouts
+    annotator = _Annotator(config, context, policy, plan, samples, folder)
+    annotator.cover("train", config.problems, demand if config.stop_when_enough else None)
+    annotator.cover("validation", config.validation_problems)
     return _summarise(folder)
 
 
@@ -119,9 +96,33 @@ class _Annotator:
     config: AnnotateConfig
     context: Context
     policy: Policy
+    plan: Plan
     samples: Folder
+    folder: Folder
 
-    def annotate(self, problems: list[Problem], ranks: range, plan: Any, writer: str) -> Sequence[Row]:
+    def cover(self, split: Split, limit: int | None, until: Demand | None = None) -> None:
+        """Commits the shards of the split's first `limit` problems, or enough of them to meet `until`."""
+        problems, size = self.context.task.splits[split][:limit], self.config.shard_problems
+        turns = range(self.config.solutions)
+        # When it may stop early, every problem has one solution labelled before any has two.
+        passes = [turns[turn : turn + 1] for turn in turns] if until else [turns]
+        labels: Counter[bool] = Counter()
+        tokens = self.policy.sampler.tokens_processed
+        with progress(f"annotate {split}", len(passes) * len(problems), "problem", tokens) as advance:
+            for ranks, start in itertools.product(passes, range(0, len(problems), size)):
+                name, shard = f"{split}-{ranks.start:03d}-{start // size:05d}", problems[start : start + size]
+                if not self.folder.has(name):
+                    self.folder.write(name, self._annotate(shard, ranks))
+                    self.folder.save_clock()
+                advance(len(shard))
+                if until:
+                    labels += until.labels_in(self.folder.table(name).to_pylist())
+                    if until.met_by(labels):
+                        return
+        if until:
+            log.warning(f"the problems give fewer than the {until.examples} examples that train_judge reads")
+
+    def _annotate(self, problems: list[Problem], ranks: range) -> Sequence[Row]:
         """A row per problem, with those of its solutions whose turn is in `ranks`."""
         config, task = self.config, self.context.task
         sampling = Sampling(seed_of(self.context.seed, "annotate"), config.temperature)
@@ -139,11 +140,11 @@ class _Annotator:
             for row in self.samples.rows(f"outcomes-{shard}")
         }
         stored = len(known)
-        rounds = RolloutRounds(self.policy, task, plan, config.rollouts, config.max_tokens, known)
+        rounds = RolloutRounds(self.policy, task, self.plan, config.rollouts, config.max_tokens, known)
         rounds.run([annotation for annotations in chosen.values() for annotation in annotations], sampling)
         if new := sorted(list(known.items())[stored:]):
             drawn = [dict(zip(_OUTCOME_KEY, key, strict=True)) | outcome._asdict() for key, outcome in new]
-            self.samples.write(f"outcomes-{shard}-{writer}-{ranks.start:03d}", drawn)
+            self.samples.write(f"outcomes-{shard}-{self.folder.path.name}-{ranks.start:03d}", drawn)
         return [self._describe(row, chosen[row["id"]]) for row in rows]
 
     def _solutions(self, row: Row) -> Iterator[Annotation]:
