@@ -87,7 +87,7 @@ class Decoder(nnx.Module):
     def __init__(self, arch: Architecture, weights: Weights, mesh: Mesh, dtype: str | None = None) -> None:
         """`dtype` is the precision of the matrix products, if not that of the weights."""
         self.arch, self.dtype = arch, dtype or weights["embedding"].dtype.name
-        self.by_row = NamedSharding(mesh, PartitionSpec(BATCH))
+        self.mesh, self.by_row = mesh, NamedSharding(mesh, PartitionSpec(BATCH))
         # The embedding and head are rounded only where used, so that their gradients add up in float32.
         self.embedding = nnx.Param(weights["embedding"])
         self.layers = nnx.List(

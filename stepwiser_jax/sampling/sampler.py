@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from pydantic import Field, PositiveInt
 
 from stepwiser_jax.model.architecture import SAMPLING, Weights, shardings
 from stepwiser_jax.model.decoder import cast
+from stepwiser_jax.model.kernels import Attention, choose_kernel
 from stepwiser_jax.model.model import Model, Precision, compute_dtype
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
@@ -19,12 +21,12 @@ from stepwiser_jax.runtime.mesh import BATCH, replicas
 from stepwiser_jax.runtime.settings import Settings
 from stepwiser_jax.sampling import steps
 from stepwiser_jax.sampling.batches import bucket, copy_batch, decode_batch, prefill_batch
-from stepwiser_jax.sampling.cache import empty_cache
+from stepwiser_jax.sampling.cache import empty_cache, paged_trial
 from stepwiser_jax.sampling.draw import Rule
 from stepwiser_jax.sampling.requests import Request, Rollout, Sampling, Stop
 from stepwiser_jax.sampling.scheduler import Row, Scheduler, Setup
 
-_REFILL_BELOW = 0.9
+_REFILL_BELOW = 0.95
 """While work waits, a burst of decoding ends when this share of its rows is left."""
 
 
@@ -37,6 +39,7 @@ class SamplerConfig(Settings):
     """Tokens per cache page, and the most that a row decodes between visits to the host."""
     prefill_tokens: PositiveInt = 256
     """Prompt tokens computed at once, per replica."""
+    attention: Attention = "auto"
 
 
 @dataclass
@@ -45,6 +48,14 @@ class Counts:
     """Prompt tokens computed."""
     generated: int = 0
     """Tokens returned in rollouts."""
+    slots: int = 0
+    """Rows times steps that were decoded while work waited."""
+    live_slots: int = 0
+    """Those that drew a token."""
+
+    @property
+    def occupancy(self) -> float | None:
+        return self.live_slots / self.slots if self.slots else None
 
 
 class Sampler:
@@ -61,6 +72,8 @@ class Sampler:
         self._mesh, self._config, self._dtype = mesh, config, compute_dtype(precision, mesh)
         self._pages = config.cache_tokens // config.page_size
         self._longest = min(self._pages, math.ceil(model.arch.context / config.page_size))
+        trial = partial(paged_trial, model.arch, mesh, config.page_size, self._dtype)
+        self._kernel = choose_kernel(config.attention, mesh, model.arch.head_size, self._dtype, trial)
         self._cache = empty_cache(model.arch, mesh, self._pages, config.page_size, self._dtype)
         self._busy = False
         self.set_weights(model.weights)
@@ -80,6 +93,11 @@ class Sampler:
 
     def tokens_processed(self) -> int:
         return self.counts.prefilled + self.counts.generated
+
+    def cache_use(self) -> tuple[int, int]:
+        """The tokens of cache that running rollouts hold, and the distinct tokens that are in it."""
+        held, live = zip(*(replica.cache_use() for replica in self._replicas), strict=True)
+        return sum(held), sum(live)
 
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Rollout]:
         """The rollouts of `stream`, in the order of the requests."""
@@ -162,7 +180,9 @@ class Sampler:
                 prefill_batch(s.prefills[start : start + most], count, page_size, self._longest)
                 for s in setups
             ]
-            self._cache = steps.prefill(self.arch, self._mesh, self._weights, self._cache, self._join(parts))
+            self._cache = steps.prefill(
+                self.arch, self._mesh, self._kernel, self._weights, self._cache, self._join(parts)
+            )
         count = max(1, self._config.rows // 8)
         for start in range(0, max(len(setup.copies) for setup in setups), count):
             pairs = [copy_batch(setup.copies[start : start + count], count) for setup in setups]
@@ -179,9 +199,20 @@ class Sampler:
         fewest = math.ceil(_REFILL_BELOW * live) if backlog else math.ceil(live / 4)
         batch = self._join([decode_batch(rows, count, page_size, self._longest) for rows in running])
         self._cache, burst = steps.decode(
-            self.arch, self._mesh, page_size, self._weights, self._cache, batch, rule, np.int32(fewest)
+            self.arch,
+            self._mesh,
+            self._kernel,
+            page_size,
+            self._weights,
+            self._cache,
+            batch,
+            rule,
+            np.int32(fewest),
         )
         tokens, logprobs, counts = (array.tolist() for array in jax.device_get(burst))
+        if backlog:
+            self.counts.slots += len(counts) * max(counts)
+            self.counts.live_slots += sum(counts)
         finished = []
         for index, (replica, rows) in enumerate(zip(self._replicas, running, strict=True)):
             for at, row in enumerate(rows, start=index * count):

@@ -91,6 +91,13 @@ class Scheduler:
         self.running.remove(row)
         row.pages = []
 
+    def cache_use(self) -> tuple[int, int]:
+        size = self.pool.page_size
+        trunks = {page for row in self.running for page in row.pages[: row.trunk]}
+        # The end of a prompt, which each rollout copies, counts as held but not as live.
+        own = sum(min(len(row.logprobs), len(row.tokens) - 1 - row.trunk * size) for row in self.running)
+        return (self.pool.capacity - self.pool.available) * size, len(trunks) * size + own
+
     def _pages_for_burst(self, row: Row) -> int:
         return self.pages_for(len(row.tokens) - 1 + min(row.budget, self.pool.page_size))
 

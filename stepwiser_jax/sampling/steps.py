@@ -10,9 +10,11 @@ from jax.sharding import Mesh
 
 from stepwiser_jax.model.architecture import Architecture, Weights
 from stepwiser_jax.model.decoder import Decoder
+from stepwiser_jax.model.kernels import Kernel
 from stepwiser_jax.runtime.mesh import replicas
-from stepwiser_jax.sampling.cache import NOWHERE, LayerCache, Reads, copy_pages, paged_attention
+from stepwiser_jax.sampling.cache import copy_pages, paged_attention
 from stepwiser_jax.sampling.draw import Rule, draw
+from stepwiser_jax.sampling.reads import NOWHERE, LayerCache, Reads
 
 copy = jax.jit(copy_pages, static_argnames="mesh", donate_argnames="cache")
 
@@ -57,9 +59,14 @@ class Burst(NamedTuple):
     """[N]: how many of them each row drew."""
 
 
-@partial(jax.jit, static_argnames=("arch", "mesh"), donate_argnames="cache")
+@partial(jax.jit, static_argnames=("arch", "mesh", "kernel"), donate_argnames="cache")
 def prefill(
-    arch: Architecture, mesh: Mesh, weights: Weights, cache: list[LayerCache], batch: PrefillBatch
+    arch: Architecture,
+    mesh: Mesh,
+    kernel: Kernel,
+    weights: Weights,
+    cache: list[LayerCache],
+    batch: PrefillBatch,
 ) -> list[LayerCache]:
     """Fills pages. It needs no logits, because a prompt's last token is left to the first decode step."""
     count, page_size = batch.tokens.shape
@@ -69,14 +76,15 @@ def prefill(
     real = positions < batch.lengths[:, None]
     targets = jnp.where(real, jnp.take_along_axis(batch.pages, index, axis=1), NOWHERE)
     reads = Reads(_numbered(mesh, count, page_size), batch.pages, jnp.where(real, positions + 1, 0))
-    attend = paged_attention(mesh, targets, offsets, [reads])
+    attend = paged_attention(mesh, kernel, targets, offsets, [reads])
     return Decoder(arch, weights, mesh)(batch.tokens, positions, attend, cache)[1]
 
 
-@partial(jax.jit, static_argnames=("arch", "mesh", "page_size"), donate_argnames="cache")
+@partial(jax.jit, static_argnames=("arch", "mesh", "kernel", "page_size"), donate_argnames="cache")
 def decode(
     arch: Architecture,
     mesh: Mesh,
+    kernel: Kernel,
     page_size: int,
     weights: Weights,
     cache: list[LayerCache],
@@ -101,7 +109,7 @@ def decode(
         own = positions - batch.shared[:, None]
         targets = jnp.where(live, jnp.take_along_axis(batch.pages, own // page_size, axis=1), NOWHERE)
         branches = Reads(_numbered(mesh, count, 1), batch.pages, jnp.where(live, own + 1, 0))
-        attend = paged_attention(mesh, targets, own % page_size, [batch.trunks, branches])
+        attend = paged_attention(mesh, kernel, targets, own % page_size, [batch.trunks, branches])
         hidden, cache = decoder(state.tokens[:, None], positions, attend, state.cache)
         uniforms = jax.vmap(lambda key, at: jax.random.uniform(jax.random.fold_in(key, at), (2,)))
         tokens, logprobs = draw(decoder.logits(hidden[:, 0]), uniforms(keys, batch.drawn + state.step), rule)

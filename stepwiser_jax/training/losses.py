@@ -10,6 +10,7 @@ from jax import Array
 
 from stepwiser_jax.model.attention import packed_attention
 from stepwiser_jax.model.decoder import Decoder
+from stepwiser_jax.model.kernels import Kernel
 from stepwiser_jax.training.packing import Batch
 
 LOGITS_AT_ONCE = 2**22
@@ -76,9 +77,12 @@ def group_advantages(rewards: np.ndarray) -> np.ndarray:
     return np.where(np.ptp(rewards, axis=1, keepdims=True) > 0, scaled, 0)
 
 
-def target_logprobs(decoder: Decoder, batch: Batch, loss: Loss, remat: bool) -> Array:
+def target_logprobs(
+    decoder: Decoder, batch: Batch, loss: Loss, remat: bool, kernel: Kernel = "plain"
+) -> Array:
     """[B, T], 0 where nothing is trained. Logits exist for one piece of the rows at a time."""
-    hidden, _ = decoder(batch.tokens, batch.positions, packed_attention(batch.reach), remat=remat)
+    attend = packed_attention(decoder.mesh, kernel, batch.reach)
+    hidden, _ = decoder(batch.tokens, batch.positions, attend, remat=remat)
     rows, length = batch.tokens.shape
     is_choice = np.isin(np.arange(decoder.arch.vocabulary), loss.choices)
 

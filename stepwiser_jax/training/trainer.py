@@ -14,7 +14,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from stepwiser_jax.model.architecture import TRAINING, Weights, shardings
+from stepwiser_jax.model.attention import packed_trial
 from stepwiser_jax.model.decoder import Decoder
+from stepwiser_jax.model.kernels import Attention, choose_kernel
 from stepwiser_jax.model.model import Model, Precision, compute_dtype
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.mesh import BATCH, replicas
@@ -33,6 +35,7 @@ class TrainerConfig(Settings):
     """Packed rows per data x fsdp slice in one forward pass; gradients accumulate over the rest."""
     remat: Annotated[bool, SPEED_ONLY] = True
     """Recompute each layer in the backward pass: far less memory for a third more arithmetic."""
+    attention: Annotated[Attention, SPEED_ONLY] = "auto"
     checkpoint_minutes: Annotated[NonNegativeFloat, SPEED_ONLY] = 10.0
 
 
@@ -72,6 +75,8 @@ class Trainer:
             NamedSharding(mesh, PartitionSpec(BATCH)),
         )
         optimiser, dtype = make_optimiser(config, updates), compute_dtype(precision, mesh)
+        trial = partial(packed_trial, model.arch, mesh, dtype)
+        kernel = choose_kernel(config.attention, mesh, model.arch.head_size, dtype, trial)
         placed, everywhere = shardings(model.arch, mesh, TRAINING), NamedSharding(mesh, PartitionSpec())
         state_placed = optax.tree_map_params(
             optimiser,
@@ -83,7 +88,9 @@ class Trainer:
         self.state = jax.jit(optimiser.init, out_shardings=state_placed)(model.weights)
 
         def logprobs(weights: Weights, batch: Batch) -> Array:
-            return target_logprobs(Decoder(model.arch, weights, mesh, dtype), batch, loss, config.remat)
+            return target_logprobs(
+                Decoder(model.arch, weights, mesh, dtype), batch, loss, config.remat, kernel
+            )
 
         def totals(weights: Weights, batch: Batch, baselines: Baselines) -> tuple[Array, dict[str, Array]]:
             values = loss(logprobs(weights, batch), batch, baselines)

@@ -50,7 +50,9 @@ def test_long_rows_are_attended_to_in_blocks_with_the_same_result(tiny, mesh, mo
     monkeypatch.setattr(attention, "QUERY_BLOCK", 16)
     tokens = np.random.default_rng(0).integers(0, 300, (1, 40))
     decoder = Decoder(tiny.arch, tiny.weights, mesh)
-    hidden, _ = decoder(tokens, jnp.arange(40)[None], attention.packed_attention(jnp.full((1, 40), 40)))
+    hidden, _ = decoder(
+        tokens, jnp.arange(40)[None], attention.packed_attention(mesh, "plain", jnp.full((1, 40), 40))
+    )
     np.testing.assert_allclose(
         decoder.logits(hidden), plain_logits(tiny.arch, mesh, tiny.weights, tokens), atol=1e-5
     )

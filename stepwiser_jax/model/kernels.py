@@ -1,0 +1,52 @@
+"""Chooses the attention kernel for a mesh."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+
+from stepwiser_jax.runtime.progress import log
+
+Kernel = Literal["plain", "pallas", "cudnn"]
+Attention = Literal["auto", "plain"]
+"""`auto` is the platform's own kernel, where that can be used."""
+
+_TOLERANCE = 0.03
+"""Relative. Rounding to bfloat16 stays well under it, and a wrong mask or head goes far over."""
+
+
+def choose_kernel(
+    attention: Attention, mesh: Mesh, head_size: int, dtype: str, trial: Callable[[Kernel], list[Array]]
+) -> Kernel:
+    """The platform's kernel, if on these devices it gives what plain attention does in a small `trial`."""
+    kernel = (
+        "plain" if attention == "plain" else native_kernel(mesh.devices.flat[0].platform, head_size, dtype)
+    )
+    if kernel == "plain":
+        return kernel
+    expected = jax.device_get(trial("plain"))
+    try:
+        errors = list(map(_relative_error, jax.device_get(trial(kernel)), expected))
+        if all(error < _TOLERANCE for error in errors):
+            return kernel
+        problem = f"differs from plain attention by {np.max(errors):.0%}"
+    except Exception as error:  # Each compiler and driver has errors of its own.
+        problem = f"fails here ({type(error).__name__}: {str(error)[:300]})"
+    log.warning(f"the {kernel} attention kernel {problem}, so plain attention is used")
+    return "plain"
+
+
+def native_kernel(platform: str, head_size: int, dtype: str) -> Kernel:
+    if dtype != "bfloat16":  # Both kernels would round float32.
+        return "plain"
+    if platform == "tpu" and head_size % 128 == 0:
+        return "pallas"
+    return "cudnn" if platform == "gpu" and head_size % 8 == 0 else "plain"
+
+
+def _relative_error(found: np.ndarray, expected: np.ndarray) -> float:
+    found, expected = found.astype(np.float32), expected.astype(np.float32)
+    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))

@@ -1,0 +1,95 @@
+"""Paged attention as a loop over gathered blocks of keys: in plain JAX anywhere, and with cuDNN on GPUs."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from stepwiser_jax.model.decoder import project
+from stepwiser_jax.sampling.reads import UNSEEN, LayerCache, Reads, Softmax, head_index
+
+Blocks = Callable[[Array, Array, Array, Array], Softmax]
+"""From queries [n, KV, width, G, D], keys and values [n, KV, S, D], and what is visible [n, width, S]."""
+
+
+def read_plain(platform: str, queries: Array, cache: LayerCache, reads: Reads, total: Softmax) -> Softmax:
+    # A turn of the loop fits a CPU's cache. An accelerator wants few turns.
+    on_cpu = (32, 64) if reads.queries.shape[1] == 1 else (128, 8)
+    return _read(_plain, *(on_cpu if platform == "cpu" else (128, 256)), queries, cache, reads, total)
+
+
+def read_cudnn(queries: Array, cache: LayerCache, reads: Reads, total: Softmax) -> Softmax:
+    return _read(_cudnn, 256, 256, queries, cache, reads, total)
+
+
+def _read(
+    attend: Blocks,
+    block_keys: int,
+    at_once: int,
+    queries: Array,
+    cache: LayerCache,
+    reads: Reads,
+    total: Softmax,
+) -> Softmax:
+    """Adds the keys of `reads` to `total`.
+
+    Each tile's pages are cut into blocks, and a loop takes the blocks of all tiles `at_once` at a time. Its
+    length is traced, so the cost follows the tokens that exist and one long row doesn't slow the others.
+    """
+    kv_heads, _, page_size, head_size = cache[0].shape
+    tiles, longest = reads.pages.shape
+    span = min(max(1, block_keys // page_size), longest)
+    block_keys, at_once = span * page_size, min(at_once, tiles)
+    counts = -(-reads.limits.max(axis=1) // block_keys)
+    ends = jnp.cumsum(counts)
+
+    def add_blocks(turn: Array, total: Softmax) -> Softmax:
+        item = turn * at_once + jnp.arange(at_once)
+        # Items past the last get blocks past the last tile's end, where nothing is visible.
+        tile = jnp.minimum(jnp.searchsorted(ends, item, side="right", method="compare_all"), tiles - 1)
+        block = (item - (ends - counts)[tile])[:, None]
+        pages = reads.pages.at[tile[:, None], block * span + jnp.arange(span)].get(mode="clip")
+        k, v = (
+            pool.at[jnp.arange(kv_heads)[:, None], pages[:, None]]
+            .get(mode="clip")
+            .reshape(at_once, kv_heads, block_keys, head_size)
+            for pool in cache
+        )
+        visible = (block * block_keys + jnp.arange(block_keys))[:, None] < reads.limits[tile][..., None]
+        readers = reads.queries[tile]
+        return total.add(readers, attend(queries[head_index(readers, kv_heads)], k, v, visible))
+
+    return jax.lax.fori_loop(0, -(-ends[-1] // at_once), add_blocks, total)
+
+
+def _plain(q: Array, k: Array, v: Array, visible: Array) -> Softmax:
+    # Keys as the left operand, which XLA's CPU kernel doesn't repack.
+    scores = jnp.moveaxis(jax.lax.optimization_barrier(project("nksd,nkwgd->nkswg", k, q)), 2, -1)
+    scores += jnp.where(visible, 0, -jnp.inf)[:, None, :, None]
+    peak = scores.max(axis=-1, initial=UNSEEN)
+    weights = jnp.exp(scores - peak[..., None])
+    return Softmax(peak, weights.sum(axis=-1), project("nkwgs,nksd->nkwgd", weights, v))
+
+
+def _cudnn(q: Array, k: Array, v: Array, visible: Array) -> Softmax:
+    # The public `jax.nn.dot_product_attention` rounds the log-sum-exp to bfloat16, too coarse to merge by.
+    from jax._src.cudnn.fused_attention_stablehlo import dot_product_attention
+
+    count, kv_heads, width, group, head_size = q.shape
+    # A KV head's queries are one sequence, so that its keys are read once. No softmax may be empty.
+    mask = jnp.repeat(visible.at[..., 0].set(True), group, axis=1)[:, None]
+    attended, log_sum = dot_product_attention(
+        q.reshape(count, kv_heads, width * group, head_size),
+        k,
+        v,
+        mask=mask,
+        qkv_layout="BNTH",
+        return_residual=True,
+    )
+    seen = jnp.broadcast_to(visible[:, None, :, :1], q.shape[:-1])
+    return Softmax(
+        jnp.where(seen, log_sum.reshape(seen.shape), UNSEEN),
+        seen.astype(jnp.float32),
+        jnp.where(seen[..., None], attended.reshape(q.shape), 0).astype(jnp.float32),
+    )

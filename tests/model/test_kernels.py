@@ -1,0 +1,95 @@
+"""Each platform's attention against the plain one. On CPU, Pallas is interpreted and cuDNN has a stand-in."""
+
+import dataclasses
+import logging
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
+from jax.experimental.pallas import tpu as pltpu
+
+from stepwiser_jax.model import kernels
+from stepwiser_jax.model.attention import packed_trial
+from stepwiser_jax.sampling.cache import paged_trial
+from stepwiser_jax.sampling.requests import Request, Sampling
+from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
+
+TRIALS = {
+    "packed": packed_trial,
+    "paged": lambda arch, mesh, dtype, kernel: paged_trial(arch, mesh, 16, dtype, kernel),
+}
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    """Interprets Pallas, with unwritten memory as NaN, and answers cuDNN's two calls with XLA's attention."""
+    library = jax.nn.dot_product_attention
+
+    def with_log_sum(q, k, v, mask, qkv_layout, return_residual):
+        assert (qkv_layout, return_residual) == ("BNTH", True)
+        turned = [x.swapaxes(1, 2).astype(jnp.float32) for x in (q, k, v)]
+        out, log_sum = library(*turned, mask=mask, scale=1.0, return_residual=True)
+        # What cuDNN gives for an empty softmax is not documented.
+        out = jnp.where(mask.any(axis=-1).swapaxes(1, 2)[..., None], out, jnp.nan)
+        return out.swapaxes(1, 2).astype(q.dtype), log_sum.swapaxes(1, 2)
+
+    monkeypatch.setattr(cudnn, "dot_product_attention", with_log_sum)
+    monkeypatch.setattr(
+        jax.nn, "dot_product_attention", lambda *x, implementation, **more: library(*x, **more)
+    )
+    with pltpu.force_tpu_interpret_mode():
+        yield
+
+
+@pytest.mark.parametrize("kernel", ["pallas", "cudnn"])
+@pytest.mark.parametrize("trial", TRIALS)
+def test_a_kernel_gives_what_plain_attention_does(tiny, mesh, emulated, trial, kernel):
+    run = partial(TRIALS[trial], dataclasses.replace(tiny.arch, head_size=128), mesh, "float32")
+    for found, expected in zip(run(kernel), run("plain"), strict=True):
+        assert np.std(expected) > 0.05
+        np.testing.assert_allclose(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kernel", ["pallas", "cudnn"])
+def test_the_sampler_draws_the_same_with_a_kernel(tiny, mesh, emulated, monkeypatch, kernel, caplog):
+    config = SamplerConfig(rows=4, cache_tokens=256, page_size=32, prefill_tokens=64)
+    requests = [Request((cut,), list(range(10, cut)), 3) for cut in (80, 74, 50, 12)]
+    expected = Sampler(tiny, mesh, config).sample(requests, Sampling())
+    monkeypatch.setattr("stepwiser_jax.sampling.sampler.choose_kernel", lambda *_: kernel)
+    for found, plain in zip(Sampler(tiny, mesh, config).sample(requests, Sampling()), expected, strict=True):
+        assert found.tokens == plain.tokens
+        np.testing.assert_allclose(found.logprobs, plain.logprobs, atol=1e-5)
+
+
+@pytest.mark.parametrize("trial", TRIALS)
+def test_rounding_to_bfloat16_passes_the_trial(tiny, mesh, emulated, monkeypatch, trial):
+    monkeypatch.setattr(kernels, "native_kernel", lambda *_: "cudnn")
+    run = partial(TRIALS[trial], tiny.arch, mesh, "bfloat16")
+    assert kernels.choose_kernel("auto", mesh, 8, "bfloat16", run) == "cudnn"
+    assert kernels.choose_kernel("plain", mesh, 8, "bfloat16", run) == "plain"
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [(lambda x: x[::-1], "differs"), (lambda x: x * np.nan, "differs"), (lambda x: x[99], "IndexError")],
+)
+def test_a_kernel_that_is_wrong_or_fails_is_not_used(mesh, monkeypatch, caplog, fault, message):
+    def trial(kernel):
+        return [np.ones(3), np.arange(3.0) if kernel == "plain" else fault(np.arange(3.0))]
+
+    monkeypatch.setattr(kernels, "native_kernel", lambda *_: "pallas")
+    monkeypatch.setattr(kernels, "log", logging.getLogger("test"))
+    assert kernels.choose_kernel("auto", mesh, 128, "bfloat16", trial) == "plain"
+    assert message in caplog.text
+
+
+@pytest.mark.parametrize(("trial", "calls"), [("packed", 2), ("paged", 2)])
+def test_the_real_cudnn_calls_lower_for_cuda(tiny, mesh, monkeypatch, trial, calls):
+    """JAX's own checks of layouts, shapes and types run here. cuDNN itself does not."""
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91100)
+    run = partial(TRIALS[trial], dataclasses.replace(tiny.arch, head_size=128), mesh, "bfloat16", "cudnn")
+    text = jax.jit(run).trace().lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("__cudnn$fmha") >= calls or "CustomSPMDPartitioning" in text
