@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test lint peers bench
 
 install: .venv/.installed
 
@@ -15,10 +15,16 @@ install: .venv/.installed
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
+# The TPU compiler, for tests. It stays off the import path, where JAX would look for TPUs at every start.
+.venv/.installed-libtpu: .venv/.installed
+	if [ "$$(uname -sm)" = "Linux x86_64" ]; then $(BIN)/pip install --quiet --upgrade --no-deps --target .venv/tpu \
+		"$$($(BIN)/python -c 'from importlib.metadata import requires; print(next(r for r in requires("jax") if "libtpu" in r).split(";")[0])')"; fi
+	touch $@
+
 demo: install
 	$(BIN)/stepwiser --config demo
 
-test: .venv/.installed-dev
+test: .venv/.installed-dev .venv/.installed-libtpu
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.installed-dev
@@ -26,5 +32,19 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/.installed-dev
+peers: .venv-peers/.installed
+
+# llama.cpp is compiled here, for this processor, and for CUDA if there is a GPU.
+.venv-peers/.installed: benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF $$(nvidia-smi >/dev/null 2>&1 && echo -DGGML_CUDA=ON)" \
+		.venv-peers/bin/pip install --quiet --no-cache-dir --requirement $<
+	touch $@
+
+bench: install peers
 	$(BIN)/python benchmarks/annotate.py
+	$(BIN)/python benchmarks/annotate.py --even --peers transformers
+	$(BIN)/python benchmarks/batching.py
+	$(BIN)/python benchmarks/train.py
+	$(BIN)/python benchmarks/labels.py
+	$(BIN)/python benchmarks/scale.py

@@ -1,128 +1,156 @@
-"""Rollouts a second on SmolLM2-135M: our sampler beside transformers' `generate`, in the same run.
+"""Useful rollout tokens a second on SmolLM2-135M, beside llama.cpp, transformers and the matrix products alone.
 
-Both draw 16 rollouts of 64 tokens from each of 4 real prefixes of 256 tokens, at temperature 1.
+Every engine draws the same number of tokens for each rollout, at temperature 1, and its prefill is timed too.
 """
 
-import argparse
-import copy
-import dataclasses
+import itertools
 import json
-import os
-import statistics
-import sys
-import time
+import re
 from collections.abc import Callable
-from pathlib import Path
+from typing import Any
 
+import harness
 import jax
-import torch
-import transformers
+import jax.numpy as jnp
+import numpy as np
 
 from stepwiser_jax.data.solutions import read_items
-from stepwiser_jax.method.chunks import tag
+from stepwiser_jax.method.chunks import find_chunks, tag
 from stepwiser_jax.method.prompts import Prompts, policy_prompt
-from stepwiser_jax.model import huggingface
-from stepwiser_jax.model.model import Model, compute_dtype
-from stepwiser_jax.runtime.mesh import MeshConfig, make_mesh
+from stepwiser_jax.model.decoder import cast, linear
+from stepwiser_jax.model.tokenizer import Tokenizer
 from stepwiser_jax.sampling.requests import Request, Sampling
 from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PREFIXES, PREFIX_TOKENS, ROLLOUTS, NEW_TOKENS = 4, 256, 16, 64
-
-Engine = Callable[[int], int]
-"""Draws all the rollouts, prefill included, at a given length. Returns the number of tokens drawn."""
+ROLLOUTS = 16
+Solution = dict[str, Any]
+"""`tokens`, and `rollouts`: the length of each one's prefix and of the rollout, longest prefix first."""
 
 
-def real_prefixes(model: Model, data: Path) -> list[list[int]]:
-    """The starts of the first ProcessBench GSM8K solutions that are long enough."""
-    solutions = (
-        model.tokenizer.prompt(policy_prompt(Prompts().policy, item.problem))
-        + model.tokenizer.encode(tag(item.steps))
-        for item in read_items(str(data / "processbench" / "gsm8k.json"))
-    )
-    return [tokens[:PREFIX_TOKENS] for tokens in solutions if len(tokens) > PREFIX_TOKENS][:PREFIXES]
-
-
-def ours(model: Model, mesh: jax.sharding.Mesh, prefixes: list[list[int]], dtype: str) -> Engine:
-    endless = copy.copy(model.tokenizer)
-    endless.stop_ids = frozenset()
-    sampler = Sampler(dataclasses.replace(model, tokenizer=endless), mesh, SamplerConfig(), dtype)
-
-    def draw(length: int) -> int:
-        sampler.forget()
-        requests = [
-            Request((i, j), prefix, length) for i, prefix in enumerate(prefixes) for j in range(ROLLOUTS)
+def gsm8k_solutions(tokenizer: Tokenizer, count: int) -> list[Solution]:
+    """GSM8K's first test solutions, a chunk to a line. Lengths scatter around what the solution has left."""
+    random, solutions = np.random.default_rng(0), []
+    for line in harness.data_file("gsm8k/test.jsonl").read_text().splitlines()[:count]:
+        row = json.loads(line)
+        working, answer = re.sub("<<.*?>>", "", row["answer"]).split("\n#### ")
+        prompt = tokenizer.prompt(policy_prompt(Prompts().policy, row["question"]))
+        response = tokenizer.encode(tag(f"{working} \\boxed{{{answer}}}".splitlines()))
+        cuts = [chunk.end for chunk in find_chunks(tokenizer.pieces(response))][:-1]
+        rollouts = [
+            (len(prompt) + cut, max(1, round((len(response) - cut) * scatter)))
+            for cut in reversed(cuts)
+            for scatter in random.lognormal(0, 0.4, ROLLOUTS)
         ]
-        return sum(len(rollout.tokens) for rollout in sampler.stream(requests, Sampling()))
-
-    return draw
-
-
-def theirs(folder: Path, prefixes: list[list[int]], dtype: str, device: str) -> Engine:
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
-    model.generation_config.eos_token_id = None
-    tokens = torch.tensor(prefixes, device=device)
-
-    def draw(length: int) -> int:
-        drawn = model.generate(
-            tokens,
-            attention_mask=torch.ones_like(tokens),
-            do_sample=True,
-            top_k=0,
-            num_return_sequences=ROLLOUTS,
-            max_new_tokens=length,
-        )
-        return drawn[:, PREFIX_TOKENS:].cpu().numel()
-
-    return draw
+        solutions.append({"tokens": prompt + response, "rollouts": rollouts})
+    return solutions
 
 
-def seconds(engine: Engine, length: int) -> float:
-    start = time.perf_counter()
-    if engine(length) != PREFIXES * ROLLOUTS * length:
-        raise RuntimeError("an engine stopped early, so the comparison would be unequal")
-    return time.perf_counter() - start
+def even_prefixes(tokenizer: Tokenizer) -> list[Solution]:
+    """Rollouts of 64 tokens, from the first 256 tokens of 4 ProcessBench solutions."""
+    solutions = (
+        tokenizer.prompt(policy_prompt(Prompts().policy, item.problem)) + tokenizer.encode(tag(item.steps))
+        for item in read_items(str(harness.data_file("processbench/gsm8k.json")))
+    )
+    long = itertools.islice((tokens for tokens in solutions if len(tokens) > 256), 4)
+    return [{"tokens": tokens, "rollouts": [(256, 64)] * ROLLOUTS} for tokens in long]
+
+
+def useful_tokens(solutions: list[Solution]) -> int:
+    return sum(length for solution in solutions for _, length in solution["rollouts"])
+
+
+def ours(sampler: Sampler, solutions: list[Solution]) -> Callable[[], float]:
+    requests = [
+        Request((i, j), solution["tokens"][:cut], length)
+        for i, solution in enumerate(solutions)
+        for j, (cut, length) in enumerate(solution["rollouts"])
+    ]
+
+    def draw() -> int:
+        sampler.forget()
+        drawn = sum(len(rollout.tokens) for rollout in sampler.stream(requests, Sampling()))
+        assert drawn == useful_tokens(solutions)
+        return drawn
+
+    return lambda: harness.rate(draw)
+
+
+def limit(bench: harness.Bench, rows: int) -> Callable[[], float]:
+    """Tokens a second if a step of `rows` did nothing but multiply by each of the model's matrices."""
+    arch, weights = bench.model.arch, cast(bench.model.weights, bench.dtype)
+    matrices = [
+        weight.reshape(arch.hidden, -1) if name.endswith("_out") else weight.reshape(-1, weight.shape[-1])
+        for name, weight in weights.items()
+        if weight.ndim > 1
+    ]
+    inputs = {matrix.shape[1]: jnp.ones((rows, matrix.shape[1]), bench.dtype) for matrix in matrices}
+
+    @jax.jit
+    def step(matrices: list[jax.Array], inputs: dict[int, jax.Array]) -> jax.Array:
+        corner = jnp.zeros((), bench.dtype)
+        for matrix in matrices:  # Each waits for the last, as in a model, and none can be left out.
+            x = inputs[matrix.shape[1]].at[0, 0].set(corner)
+            corner = jax.lax.optimization_barrier(linear(x, matrix))[0, 0].astype(bench.dtype) * 1e-3
+        return corner
+
+    def steps(count: int) -> int:
+        return rows * len(jax.block_until_ready([step(matrices, inputs) for _ in range(count)]))
+
+    count = max(4, round(10 * harness.rate(lambda: steps(1)) / rows))  # About 10 seconds.
+    return lambda: harness.rate(lambda: steps(count))
+
+
+def check_llama_cpp(sampler: Sampler, prompt: list[int], theirs: list[int]) -> None:
+    """A wrongly converted model would be just as fast, but no peer."""
+    [greedy] = sampler.sample([Request((0,), prompt, len(theirs))], Sampling(temperature=0))
+    if greedy.tokens != theirs:
+        raise RuntimeError(f"llama.cpp's greedy tokens are {theirs}, and ours {greedy.tokens}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = harness.parser(__doc__)
     parser.add_argument(
-        "--precision", choices=["auto", "float32", "bfloat16"], default="auto", help="for both"
+        "--precision", choices=["auto", "float32", "bfloat16"], default="auto", help="for all"
     )
-    parser.add_argument("--runs", type=int, default=3, help="of each engine, in turn")
-    parser.add_argument("--json", action="store_true", help="end with a line of JSON")
+    parser.add_argument("--solutions", type=int, default=16)
+    parser.add_argument("--rows", type=int, default=256, help="that our sampler decodes at once")
+    parser.add_argument(
+        "--even", action="store_true", help="4 prefixes of 256 tokens x 16 rollouts x 64 tokens"
+    )
+    parser.add_argument("--peers", nargs="*", choices=["llama.cpp", "transformers"], help="default: both")
     options = parser.parse_args()
-    if not os.environ.get("STEPWISER_DATA"):
-        print(
-            "skipped: STEPWISER_DATA must name a folder that holds processbench/gsm8k.json", file=sys.stderr
-        )
-        return
-
-    folder, mesh = huggingface.fetch(MODEL), make_mesh(MeshConfig(), jax.devices()[:1])
-    model, dtype = huggingface.load(folder, mesh), compute_dtype(options.precision, mesh)
-    prefixes = real_prefixes(model, Path(os.environ["STEPWISER_DATA"]))
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    engines = {
-        "stepwiser": ours(model, mesh, prefixes, dtype),
-        "transformers": theirs(folder, prefixes, dtype, device),
-    }
-    print(
-        f"{dtype}; stepwiser on {jax.devices()[0].platform}, transformers on {device}; {os.cpu_count()} cores"
+    harness.data_file("gsm8k/test.jsonl")
+    bench = harness.Bench(options.precision)
+    tokenizer, peers = (
+        bench.model.tokenizer,
+        ["llama.cpp", "transformers"] if options.peers is None else options.peers,
     )
+    solutions = even_prefixes(tokenizer) if options.even else gsm8k_solutions(tokenizer, options.solutions)
+    rollouts, tokens = sum(len(solution["rollouts"]) for solution in solutions), useful_tokens(solutions)
+    rows = min(options.rows, rollouts)
+    print(f"{len(solutions)} solutions, {rollouts} rollouts, {tokens} tokens; {rows} rows")
 
-    compile_seconds = seconds(engines["stepwiser"], 1) - seconds(engines["stepwiser"], 1)
-    rates: dict[str, list[float]] = {name: [] for name in engines}
-    for _ in range(options.runs):
-        for name, engine in engines.items():
-            rates[name].append(PREFIXES * ROLLOUTS * NEW_TOKENS / seconds(engine, NEW_TOKENS))
-            print(f"{name:<14}{rates[name][-1]:8.1f} tokens/s", flush=True)
-    medians = {name: statistics.median(values) for name, values in rates.items()}
-    ratio = medians["stepwiser"] / medians["transformers"]
-    print(f"medians: {ratio:.2f} times transformers, after {compile_seconds:.0f} s of compiling")
-    if options.json:
-        figures = {"ratio": {"transformers": ratio}, "tokens_per_second": medians}
-        print(json.dumps({**figures, "precision": dtype, "compile_seconds": compile_seconds}))
+    config = SamplerConfig(rows=rows, cache_tokens=128 * rows + 4096)
+    sampler = Sampler(harness.with_stop_ids(bench.model, ()), bench.mesh, config, bench.dtype)
+    engines = {"stepwiser": ours(sampler, solutions), "limit": limit(bench, rows)}
+    if "llama.cpp" in peers:
+        tuned = bench.peer("llama.py", solutions=solutions)
+        print(f"llama.cpp: {tuned['tried']}")
+        check_llama_cpp(sampler, solutions[0]["tokens"][: solutions[0]["rollouts"][0][0]], tuned["greedy"])
+        engines["llama.cpp"] = lambda: (
+            tokens / bench.peer("llama.py", solutions=solutions, settings=tuned["settings"])["seconds"]
+        )
+    if "transformers" in peers:
+        engines["transformers"] = lambda: tokens / bench.peer("generate.py", solutions=solutions)["seconds"]
+    rates = harness.medians(engines, options.runs, "tokens/s")
+    figures = {
+        "ratio": {name: rates["stepwiser"] / rate for name, rate in rates.items() if name != "stepwiser"},
+        "tokens_per_second": rates,
+        "live_slots": sampler.counts.occupancy,
+        "compile_seconds": harness.compiled["seconds"],
+        "precision": bench.dtype,
+    }
+    harness.report(figures, options.json)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,105 @@
+"""What the benchmarks share: the model, the data, the peers' environment, and timing in turns."""
+
+import argparse
+import copy
+import dataclasses
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from stepwiser_jax.model import huggingface
+from stepwiser_jax.model.model import Model, compute_dtype
+from stepwiser_jax.runtime.compilation import keep_compiled_programs
+from stepwiser_jax.runtime.mesh import MeshConfig, make_mesh
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The peers need the GPU too.
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROOT = Path(__file__).resolve().parents[1]
+THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+
+compiled: Counter[str] = Counter()
+"""Of this process: `programs` compiled or read from the cache, and the `seconds` that took with tracing."""
+
+
+def _count_compilation(event: str, seconds: float, **_: Any) -> None:
+    if event.endswith(("jaxpr_to_mlir_module_duration", "backend_compile_duration")):
+        compiled.update(seconds=seconds, programs=event.endswith("backend_compile_duration"))
+
+
+jax.monitoring.register_event_duration_secs_listener(_count_compilation)
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    made = argparse.ArgumentParser(description=description)
+    made.add_argument("--runs", type=int, default=3, help="of each thing compared, in turn")
+    made.add_argument("--json", action="store_true", help="end with a line of JSON")
+    return made
+
+
+def data_file(name: str) -> Path:
+    if not os.environ.get("STEPWISER_DATA"):
+        print(f"skipped: STEPWISER_DATA must name a folder that holds {name}", file=sys.stderr)
+        sys.exit(0)
+    return Path(os.environ["STEPWISER_DATA"]) / name
+
+
+class Bench:
+    """SmolLM2 on one device, as the peers have it."""
+
+    def __init__(self, precision: Any = "auto") -> None:
+        keep_compiled_programs()
+        self.folder, self.mesh = huggingface.fetch(MODEL), make_mesh(MeshConfig(), jax.devices()[:1])
+        self.model, self.dtype = huggingface.load(self.folder, self.mesh), compute_dtype(precision, self.mesh)
+        print(f"{MODEL} in {self.dtype} on {jax.devices()[0].device_kind}, with {THREADS} threads")
+
+    def peer(self, script: str, **job: Any) -> dict[str, Any]:
+        """Runs a script of `peers/` in the peers' environment. JSON goes in, and its last line comes back."""
+        subprocess.run(["make", "--silent", "peers"], cwd=ROOT, check=True, stdout=sys.stderr)
+        done = subprocess.run(
+            [ROOT / ".venv-peers/bin/python", ROOT / "benchmarks/peers" / script],
+            input=json.dumps({"folder": str(self.folder), "dtype": self.dtype, "threads": THREADS, **job}),
+            env=os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"},
+            capture_output=True,
+            text=True,
+        )
+        if done.returncode:
+            sys.exit(f"{script} failed:\n{done.stderr[-3000:]}")
+        return json.loads(done.stdout.splitlines()[-1])
+
+
+def with_stop_ids(model: Model, ids: Iterable[int]) -> Model:
+    tokenizer = copy.copy(model.tokenizer)
+    tokenizer.stop_ids = frozenset(ids)
+    return dataclasses.replace(model, tokenizer=tokenizer)
+
+
+def rate(work: Callable[[], int]) -> float:
+    """The count that `work` returns, per second. A run that compiles is thrown away and repeated."""
+    programs, start = compiled["programs"], time.perf_counter()
+    count = work()
+    return count / (time.perf_counter() - start) if compiled["programs"] == programs else rate(work)
+
+
+def medians(measures: dict[str, Callable[[], float]], runs: int, unit: str) -> dict[str, float]:
+    """Takes the measures in turn, so that a machine's drift falls on all alike."""
+    found: dict[str, list[float]] = {name: [] for name in measures}
+    for _ in range(runs):
+        for name, measure in measures.items():
+            found[name].append(measure())
+            print(f"{name:<22}{found[name][-1]:10.1f} {unit}", flush=True)
+    return {name: statistics.median(values) for name, values in found.items()}
+
+
+def report(figures: dict[str, Any], as_json: bool) -> None:
+    rounded = json.loads(json.dumps(figures), parse_float=lambda text: round(float(text), 3))
+    print(json.dumps(rounded, indent=None if as_json else 1))

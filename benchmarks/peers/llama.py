@@ -1,0 +1,103 @@
+"""Draws a job's rollouts with llama.cpp: one prefill for each solution, shared cells, and continuous batching.
+
+A job with no `settings` asks for the fastest of several, and for a few greedy tokens to check the model by.
+"""
+
+import json
+import sys
+import tempfile
+import time
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import llama_cpp as llama
+from to_gguf import convert
+
+BATCH = 2048
+OPTIONS = {"flash_attention": [True, False], "rows": [64, 32, 128, 240], "cache": ["F16", "F32"]}
+"""Tuned in this order, each from its first value. llama.cpp allows 256 sequences, prefixes included."""
+
+
+def draw(
+    solutions: list[dict[str, Any]], settings: dict[str, Any], greedy: bool = False
+) -> tuple[float, list[int]]:
+    """The seconds taken, and every token drawn."""
+    rows, params = settings["rows"], llama.llama_context_default_params()
+    params.n_ctx, params.n_batch, params.n_seq_max, params.kv_unified = (
+        128 * rows + 4096,
+        BATCH,
+        rows + 1,
+        True,
+    )
+    params.n_threads = params.n_threads_batch = job["threads"]
+    params.flash_attn_type = int(settings["flash_attention"])
+    params.type_k = params.type_v = getattr(llama, f"GGML_TYPE_{settings['cache']}")
+    context = llama.llama_init_from_model(model, params)
+    memory, batch = llama.llama_get_memory(context), llama.llama_batch_init(BATCH, 0, 1)
+    sampler = llama.llama_sampler_init_greedy() if greedy else llama.llama_sampler_init_dist(0)
+
+    def decode(entries: list[tuple[int, int, int]], logits: bool) -> None:
+        for at, (sequence, position, token) in enumerate(entries):
+            batch.token[at], batch.pos[at], batch.logits[at] = token, position, logits
+            batch.n_seq_id[at], batch.seq_id[at][0] = 1, sequence
+        batch.n_tokens = len(entries)
+        if status := llama.llama_decode(context, batch):
+            raise RuntimeError(f"llama_decode returned {status}")
+
+    waiting = deque((each, *rollout) for each in solutions for rollout in each["rollouts"])
+    running: dict[int, tuple[int, int, int]] = {}  # By sequence: position, token, and tokens left to draw.
+    trunk, prefilled, drawn = rows, None, []
+    start = time.perf_counter()
+    while waiting or running:
+        for sequence in [free for free in range(rows) if free not in running][: len(waiting)]:
+            solution, cut, length = waiting.popleft()
+            if solution is not prefilled:  # Its longest prefix comes first.
+                llama.llama_memory_seq_rm(memory, trunk, -1, -1)
+                decode([(trunk, *entry) for entry in enumerate(solution["tokens"][: cut - 1])], logits=False)
+                prefilled = solution
+            llama.llama_memory_seq_cp(memory, trunk, sequence, 0, cut - 1)
+            running[sequence] = (cut - 1, solution["tokens"][cut - 1], length)
+        ordered = sorted(running.items())
+        decode([(sequence, position, token) for sequence, (position, token, _) in ordered], logits=True)
+        for at, (sequence, (position, _, left)) in enumerate(ordered):
+            drawn.append(llama.llama_sampler_sample(sampler, context, at))
+            running[sequence] = (position + 1, drawn[-1], left - 1)
+            if left == 1:
+                llama.llama_memory_seq_rm(memory, sequence, -1, -1)
+                del running[sequence]
+    taken = time.perf_counter() - start
+    assert len(drawn) == sum(length for each in solutions for _, length in each["rollouts"])
+    llama.llama_free(context)
+    return taken, drawn
+
+
+def tune(solutions: list[dict[str, Any]]) -> dict[str, Any]:
+    """Tries settings on a quarter of the solutions."""
+    best, tried = {name: values[0] for name, values in OPTIONS.items()}, {}
+
+    def rate(settings: dict[str, Any]) -> float:
+        if (name := json.dumps(settings)) not in tried:
+            taken, drawn = draw(solutions[: max(4, len(solutions) // 4)], settings)
+            tried[name] = round(len(drawn) / taken, 1)
+        return tried[name]
+
+    for option, values in OPTIONS.items():
+        best = max((best | {option: value} for value in values), key=rate)
+    return {"settings": best, "tried": tried}
+
+
+job = json.load(sys.stdin)
+with tempfile.TemporaryDirectory() as folder:
+    convert(Path(job["folder"]), job["dtype"], Path(folder, "model.gguf"))
+    llama.llama_backend_init()
+    model = llama.llama_model_load_from_file(
+        f"{folder}/model.gguf".encode(), llama.llama_model_default_params()
+    )
+    first = job["solutions"][0]
+    warm_up = [{"tokens": first["tokens"], "rollouts": [(first["rollouts"][0][0], 6)]}]
+    _, greedy = draw(warm_up, {name: values[0] for name, values in OPTIONS.items()}, greedy=True)
+    if "settings" in job:
+        print(json.dumps({"seconds": draw(job["solutions"], job["settings"])[0]}))
+    else:
+        print(json.dumps({**tune(job["solutions"]), "greedy": greedy}))

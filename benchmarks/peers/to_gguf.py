@@ -1,0 +1,35 @@
+"""Writes a Hugging Face Llama as a GGUF file with no vocabulary: the benchmark gives token ids."""
+
+import json
+from pathlib import Path
+
+import gguf
+import torch
+from safetensors.torch import load_file
+
+
+def convert(folder: Path, dtype: str, target: Path) -> None:
+    config = json.loads((folder / "config.json").read_text())
+    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
+    writer = gguf.GGUFWriter(target, "llama")
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_head_count(heads["q_proj"])
+    writer.add_head_count_kv(heads["k_proj"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name, weight in load_file(folder / "model.safetensors").items():
+        if count := heads.get(name.split(".")[-2]):  # llama.cpp rotates neighbouring coordinates, not halves.
+            weight = weight.unflatten(0, (count, 2, -1)).transpose(1, 2).reshape(weight.shape)
+        kind = gguf.GGMLQuantizationType["BF16" if dtype == "bfloat16" and weight.ndim > 1 else "F32"]
+        values = gguf.quantize(weight.to(torch.float32).numpy(), kind)
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), values, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
