@@ -6,33 +6,33 @@
 run_dir: runs/demo
 
 model:
-  scratch: {layers: 3, hidden: 96, mlp: 256, heads: 4, kv_heads: 4, vocabulary: 352, context: 256}
+  scratch: {layers: 3, hidden: 64, mlp: 192, heads: 4, kv_heads: 4, vocabulary: 352, context: 256}
 
 task:
-  chains: {problems: 60000}
+  chains: {problems: 30000}
 
 prompts:
   policy: "{{ problem }}"
   judge: "?{{ problem }}{% for text in previous %}<chunk>{{ text }}</chunk>{% endfor %}<chunk>{{ chunk }}</chunk>"
 
 judge:
-  max_tokens: 16
+  max_tokens: 20
 
 sampler: {rows: 256, cache_tokens: 32768}
 
 sft:
-  steps: 2400
+  steps: 2000
   batch: 12
   length: 128
-  learning_rate: 2e-3
+  learning_rate: 3e-3
   schedule: cosine
   warmup_updates: 100
   micro_batch: 4
   remat: false
 
 annotate:
-  problems: 512
-  validation_problems: 128
+  problems: 256
+  validation_problems: 64
   solutions: 2
   shard_problems: 128
   max_tokens: 64
@@ -43,15 +43,15 @@ label:
   stop_at_negative: true
 
 train_judge:
-  steps: 240
-  batch: 32
-  mini_batch: 16
+  steps: 180
+  batch: 48
+  mini_batch: 48
   learning_rate: 3e-4
   max_prompt_tokens: 80
   length: 128
   micro_batch: 4
   remat: false
-  validation_examples: 256
+  validate_every: 60
   validation_temperature: 1
 
 evaluate:

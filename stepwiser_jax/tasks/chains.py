@@ -65,7 +65,10 @@ class Chains(Task):
         index, slip = source.randrange(count), _slip(source, 0.5)
         slips = [_slip(source, 0.1) for _ in range(count)]
         written, redone = (_work(problem.text, [*slips[:index], error, *slips])[0] for error in (slip, 0))
-        remark = f"{redone[index].replace(BOX, '').rstrip('}')} {'different' if slip else 'same'}"
+        step, claimed = (steps[index].replace(BOX, "").rstrip("}") for steps in (redone, written))
+        # The remarks end in unlike tokens. After two bare words, the warm start leaves the verdict's position
+        # almost no trace of which it was, and GRPO's noise wrecks the analysis before it finds that trace.
+        remark = f"{step} different from {claimed[-1]}" if slip else f"{step} same"
         return [WorkedCheck(written[: index + 1], f"{remark}{BOX}{WORDS[source.random() < 0.5]}}}")]
 
 
