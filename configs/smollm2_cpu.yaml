@@ -18,7 +18,7 @@ judge:
 sampler: {rows: 128, cache_tokens: 32768}
 
 sft:
-  steps: 128
+  steps: 96
   batch: 1
   length: 512
   learning_rate: 2e-4
@@ -27,8 +27,8 @@ sft:
   remat: false
 
 annotate:
-  problems: 128
-  validation_problems: 40
+  problems: 64
+  validation_problems: 24
   responses: 8
   solutions: 4
   rollouts: 8
@@ -39,18 +39,18 @@ label:
   stop_at_negative: true
 
 train_judge:
-  steps: 24
+  steps: 12
   batch: 8
   mini_batch: 8
   learning_rate: 1e-5
   max_prompt_tokens: 480
   remat: false
-  validate_every: 8
-  validation_examples: 96
+  validate_every: 6
+  validation_examples: 48
 
 evaluate:
   data: hf:Qwen/ProcessBench/gsm8k.json
 
 search:
-  problems: 48
+  problems: 24
   max_tokens: 192

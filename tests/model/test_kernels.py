@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import os
 from functools import partial
 
 import jax
@@ -26,6 +27,8 @@ TRIALS = {
 @pytest.fixture
 def emulated(monkeypatch):
     """Interprets Pallas, with unwritten memory as NaN, and answers cuDNN's two calls with XLA's attention."""
+    if hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("Pallas's interpreter hangs on one core")
     library = jax.nn.dot_product_attention
 
     def with_log_sum(q, k, v, mask, qkv_layout, return_residual):
@@ -54,7 +57,7 @@ def test_a_kernel_gives_what_plain_attention_does(tiny, mesh, emulated, trial, k
 
 
 @pytest.mark.parametrize("kernel", ["pallas", "cudnn"])
-def test_the_sampler_draws_the_same_with_a_kernel(tiny, mesh, emulated, monkeypatch, kernel, caplog):
+def test_the_sampler_draws_the_same_with_a_kernel(tiny, mesh, emulated, monkeypatch, kernel):
     config = SamplerConfig(rows=4, cache_tokens=256, page_size=32, prefill_tokens=64)
     requests = [Request((cut,), list(range(10, cut)), 3) for cut in (80, 74, 50, 12)]
     expected = Sampler(tiny, mesh, config).sample(requests, Sampling())
@@ -86,10 +89,10 @@ def test_a_kernel_that_is_wrong_or_fails_is_not_used(mesh, monkeypatch, caplog, 
     assert message in caplog.text
 
 
-@pytest.mark.parametrize(("trial", "calls"), [("packed", 2), ("paged", 2)])
-def test_the_real_cudnn_calls_lower_for_cuda(tiny, mesh, monkeypatch, trial, calls):
+@pytest.mark.parametrize("trial", TRIALS)
+def test_the_real_cudnn_calls_lower_for_cuda(tiny, mesh, monkeypatch, trial):
     """JAX's own checks of layouts, shapes and types run here. cuDNN itself does not."""
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91100)
     run = partial(TRIALS[trial], dataclasses.replace(tiny.arch, head_size=128), mesh, "bfloat16", "cudnn")
     text = jax.jit(run).trace().lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count("__cudnn$fmha") >= calls or "CustomSPMDPartitioning" in text
+    assert text.count("__cudnn$fmha") == 2  # Forward and backward, or trunks and branches.
