@@ -21,7 +21,7 @@ from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.settings import Settings
 
 _CONTROLS = ["<|user|>", "<|assistant|>", "<|end|>"]
-_MARKERS = [OPEN, CLOSE, BOX, *WORDS.values()]
+_MARKERS = [OPEN, CLOSE, BOX, *(f"{BOX}{word}}}" for word in WORDS.values())]
 _CHAT_TEMPLATE = (
     "{% for m in messages %}"
     "{{ '<|user|>' + m.content + '<|assistant|>' if m.role == 'user' else m.content + '<|end|>' }}"
@@ -58,7 +58,7 @@ def create(config: ScratchConfig, texts: Iterable[str], mesh: Mesh, seed: int) -
 
 
 def train_pieces(texts: Iterable[str], size: int) -> sentencepiece.SentencePieceProcessor:
-    """A lossless BPE model in which each digit and each of the method's markers is one piece."""
+    """A lossless BPE model in which each digit, chunk tag and boxed verdict is one piece."""
     model = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(

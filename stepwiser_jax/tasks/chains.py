@@ -66,9 +66,12 @@ class Chains(Task):
         slips = [_slip(source, 0.1) for _ in range(count)]
         written, redone = (_work(problem.text, [*slips[:index], error, *slips])[0] for error in (slip, 0))
         step, claimed = (steps[index].replace(BOX, "").rstrip("}") for steps in (redone, written))
-        # The remarks end in unlike tokens. After two bare words, the warm start leaves the verdict's position
-        # almost no trace of which it was, and GRPO's noise wrecks the analysis before it finds that trace.
-        remark = f"{step} different from {claimed[-1]}" if slip else f"{step} same"
+        # Copying the claimed result first makes the comparison easy enough for every seed to learn. The
+        # occasional "!" keeps the two remarks apart in the model: if the same things followed both, the warm
+        # start would all but erase the difference from which GRPO must learn the verdict.
+        remark = f"{step} vs {claimed[-1]} " + (
+            "different" + "!" * (source.random() < 0.25) if slip else "same"
+        )
         return [WorkedCheck(written[: index + 1], f"{remark}{BOX}{WORDS[source.random() < 0.5]}}}")]
 
 

@@ -32,7 +32,7 @@ def test_worked_checks_teach_the_remark_but_not_the_verdict(task):
     assert all(("same" in check.reply) == is_true(check.steps[-1]) for check in checks)
     assert all(is_true(check.reply.split()[0]) for check in checks)
     claimed = [(re.findall(r"\d", check.steps[-1])[-1], check.reply) for check in checks]
-    assert all(" same" in reply or f" different from {result}\\boxed" in reply for result, reply in claimed)
+    assert all(f" vs {result} " in reply for result, reply in claimed)
     informative = sum(parse_verdict(check.reply) == is_true(check.steps[-1]) for check in checks)
     assert informative / len(checks) == pytest.approx(0.5, abs=0.03)
 
