@@ -21,13 +21,13 @@ judge:
 sampler: {rows: 256, cache_tokens: 32768}
 
 sft:
-  steps: 2000
-  batch: 12
+  steps: 3400
+  batch: 6
   length: 128
-  learning_rate: 3e-3
+  learning_rate: 2e-3
   schedule: cosine
   warmup_updates: 100
-  micro_batch: 4
+  micro_batch: 3
   remat: false
 
 annotate:
@@ -43,7 +43,7 @@ label:
   stop_at_negative: true
 
 train_judge:
-  steps: 180
+  steps: 150
   batch: 48
   mini_batch: 48
   learning_rate: 3e-4
@@ -51,7 +51,7 @@ train_judge:
   length: 128
   micro_batch: 4
   remat: false
-  validate_every: 60
+  validate_every: 50
   validation_temperature: 1
 
 evaluate:

@@ -46,8 +46,14 @@ class ScratchConfig(Settings):
         return self
 
     def architecture(self, tokens: int) -> Architecture:
+        # RoPE's usual base would leave a small head few frequencies that turn at all within the context.
         return Architecture(
-            family="llama", head_size=self.hidden // self.heads, tokens=tokens, tied=True, **dict(self)
+            family="llama",
+            head_size=self.hidden // self.heads,
+            tokens=tokens,
+            tied=True,
+            rope_theta=self.context / 2,
+            **dict(self),
         )
 
 
