@@ -15,7 +15,7 @@ Blocks = Callable[[Array, Array, Array, Array], Softmax]
 
 def read_plain(platform: str, queries: Array, cache: LayerCache, reads: Reads, total: Softmax) -> Softmax:
     # A turn of the loop fits a CPU's cache. An accelerator wants few turns.
-    on_cpu = (32, 64) if reads.queries.shape[1] == 1 else (128, 8)
+    on_cpu = (32, 64) if reads.queries.shape[1] == 1 else (64, 8)
     return _read(_plain, *(on_cpu if platform == "cpu" else (128, 256)), queries, cache, reads, total)
 
 
@@ -53,6 +53,7 @@ def _read(
         k, v = (
             pool.at[jnp.arange(kv_heads)[:, None], pages[:, None]]
             .get(mode="clip")
+            .view(queries.dtype)
             .reshape(at_once, kv_heads, block_keys, head_size)
             for pool in cache
         )
@@ -64,9 +65,7 @@ def _read(
 
 
 def _plain(q: Array, k: Array, v: Array, visible: Array) -> Softmax:
-    # Keys as the left operand, which XLA's CPU kernel doesn't repack.
-    scores = jnp.moveaxis(jax.lax.optimization_barrier(project("nksd,nkwgd->nkswg", k, q)), 2, -1)
-    scores += jnp.where(visible, 0, -jnp.inf)[:, None, :, None]
+    scores = project("nkwgd,nksd->nkwgs", q, k) + jnp.where(visible, 0, -jnp.inf)[:, None, :, None]
     peak = scores.max(axis=-1, initial=UNSEEN)
     weights = jnp.exp(scores - peak[..., None])
     return Softmax(peak, weights.sum(axis=-1), project("nkwgs,nksd->nkwgd", weights, v))

@@ -22,6 +22,8 @@ _PAGES, _HEADS, _ROWS = P("tensor", BATCH), P(BATCH, None, "tensor"), P(BATCH)
 
 
 def empty_cache(arch: Architecture, mesh: Mesh, pages: int, page_size: int, dtype: str) -> list[LayerCache]:
+    if dtype == "bfloat16" and mesh.devices.flat[0].platform == "cpu":
+        dtype = "uint16"  # The same bits. To write one bfloat16, XLA would convert the whole pool and back.
     shape, sharding = (
         (arch.kv_heads, replicas(mesh) * pages, page_size, arch.head_size),
         NamedSharding(mesh, _PAGES),
@@ -62,6 +64,7 @@ def paged_attention(
     ) -> tuple[Array, LayerCache]:
         heads = jnp.arange(k.shape[2])
         at = heads, pages[..., None], offsets[..., None]
+        k, v = k.view(cache[0].dtype), v.view(cache[1].dtype)
         cache = cache[0].at[at].set(k, mode="drop"), cache[1].at[at].set(v, mode="drop")
         queries = q.reshape(-1, *q.shape[2:])
         total = Softmax.empty(queries)

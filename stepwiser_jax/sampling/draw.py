@@ -24,25 +24,39 @@ class Rule(NamedTuple):
 def draw(logits: Array, uniforms: Array, rule: Rule) -> tuple[Array, Array]:
     """A token for each row of `logits` [N, V] and its log-probability, from `uniforms` [N, 2] in [0, 1)."""
     greedy = rule.temperature == 0
+    # In blocks, so that a draw takes two short running sums in place of a long one.
+    width = 2 ** math.ceil(math.log2(logits.shape[1]) / 2)
     logits = jnp.where(rule.allowed, logits / jnp.where(greedy, 1, rule.temperature), -jnp.inf)
+    logits = jnp.pad(logits, ((0, 0), (0, -logits.shape[1] % width)), constant_values=-jnp.inf)
     peak = logits.max(axis=-1, keepdims=True)
-    weights = jnp.exp(logits - peak)
+    blocks = jnp.exp(logits - peak).reshape(len(logits), -1, width)
+    sums = blocks.sum(axis=-1)
 
     def sample() -> Array:
-        return _inverse_cdf(weights, uniforms)
+        return _inverse_cdf(blocks, sums, uniforms)
 
     def sample_truncated() -> Array:
+        weights = blocks.reshape(logits.shape)
         kept = _keep_heaviest(weights, jnp.ones_like(weights), jnp.where(rule.top_k > 0, rule.top_k, jnp.inf))
-        return _inverse_cdf(_keep_heaviest(kept, kept, rule.top_p * kept.sum(axis=-1)), uniforms)
+        kept = _keep_heaviest(kept, kept, rule.top_p * kept.sum(axis=-1)).reshape(blocks.shape)
+        return _inverse_cdf(kept, kept.sum(axis=-1), uniforms)
 
     truncated = (rule.top_k > 0) | (rule.top_p < 1)
     tokens = jax.lax.switch(
         jnp.where(greedy, 2, truncated), [sample, sample_truncated, lambda: logits.argmax(-1)]
     )
-    chosen = jnp.take_along_axis(logits - peak, tokens[:, None], axis=-1)[:, 0]
+    chosen, (block, place) = _take(logits, tokens) - peak[:, 0], divmod(tokens, width)
     # Summing the others apart keeps 1 - p exact when p is nearly 1, as a sure verdict's is.
-    others = jnp.where(jnp.arange(logits.shape[-1]) == tokens[:, None], 0, weights).sum(axis=-1)
+    others = _sum_without(sums, block) + _sum_without(_take(blocks, block), place)
     return tokens, chosen - jnp.log1p(others + jnp.expm1(chosen))
+
+
+def _take(rows: Array, index: Array) -> Array:
+    return jax.vmap(lambda row, at: row[at])(rows, index)
+
+
+def _sum_without(rows: Array, index: Array) -> Array:
+    return jnp.where(jnp.arange(rows.shape[1]) == index[:, None], 0, rows).sum(axis=-1)
 
 
 def _keep_heaviest(weights: Array, worth: Array, wanted: Array) -> Array:
@@ -62,15 +76,10 @@ def _keep_heaviest(weights: Array, worth: Array, wanted: Array) -> Array:
     return jnp.where(bits >= threshold[:, None], weights, 0)
 
 
-def _inverse_cdf(weights: Array, uniforms: Array) -> Array:
-    """Draws a block of the vocabulary, then a token in it: two short running sums in place of a long one."""
-    rows, size = weights.shape
-    width = 2 ** math.ceil(math.log2(size) / 2)
-    blocks = jnp.pad(weights, ((0, 0), (0, -size % width))).reshape(rows, -1, width)
-    block = _pick(blocks.sum(axis=-1), uniforms[:, 0])
-    return block * width + _pick(
-        jnp.take_along_axis(blocks, block[:, None, None], axis=1)[:, 0], uniforms[:, 1]
-    )
+def _inverse_cdf(blocks: Array, sums: Array, uniforms: Array) -> Array:
+    """Draws a block of the vocabulary, then a token in it."""
+    block = _pick(sums, uniforms[:, 0])
+    return block * blocks.shape[2] + _pick(_take(blocks, block), uniforms[:, 1])
 
 
 def _pick(weights: Array, uniform: Array) -> Array:
