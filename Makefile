@@ -32,11 +32,15 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-peers: .venv-peers/.installed
+peers: .venv-peers/.installed .venv-peers/.installed-llama
 
-# llama.cpp is compiled here, for this processor, and for CUDA if there is a GPU.
 .venv-peers/.installed: benchmarks/peers/requirements.txt
 	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --requirement $<
+	touch $@
+
+# llama.cpp is compiled here, for this processor, and for CUDA if there is a GPU.
+.venv-peers/.installed-llama: benchmarks/peers/requirements-llama.txt .venv-peers/.installed
 	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF $$(nvidia-smi >/dev/null 2>&1 && echo -DGGML_CUDA=ON)" \
 		.venv-peers/bin/pip install --quiet --no-cache-dir --requirement $<
 	touch $@

@@ -18,8 +18,8 @@ import jax
 
 from stepwiser_jax.model import huggingface
 from stepwiser_jax.model.model import Model, compute_dtype
-from stepwiser_jax.runtime.compilation import keep_compiled_programs
 from stepwiser_jax.runtime.mesh import MeshConfig, make_mesh
+from stepwiser_jax.runtime.process import tune_process
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The peers need the GPU too.
 
@@ -57,14 +57,15 @@ class Bench:
     """SmolLM2 on one device, as the peers have it."""
 
     def __init__(self, precision: Any = "auto") -> None:
-        keep_compiled_programs()
+        tune_process()
         self.folder, self.mesh = huggingface.fetch(MODEL), make_mesh(MeshConfig(), jax.devices()[:1])
         self.model, self.dtype = huggingface.load(self.folder, self.mesh), compute_dtype(precision, self.mesh)
         print(f"{MODEL} in {self.dtype} on {jax.devices()[0].device_kind}, with {THREADS} threads")
 
     def peer(self, script: str, **job: Any) -> dict[str, Any]:
         """Runs a script of `peers/` in the peers' environment. JSON goes in, and its last line comes back."""
-        subprocess.run(["make", "--silent", "peers"], cwd=ROOT, check=True, stdout=sys.stderr)
+        needed = "peers" if script == "llama.py" else ".venv-peers/.installed"
+        subprocess.run(["make", "--silent", needed], cwd=ROOT, check=True, stdout=sys.stderr)
         done = subprocess.run(
             [ROOT / ".venv-peers/bin/python", ROOT / "benchmarks/peers" / script],
             input=json.dumps({"folder": str(self.folder), "dtype": self.dtype, "threads": THREADS, **job}),

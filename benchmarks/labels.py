@@ -12,7 +12,7 @@ import harness
 
 from stepwiser_jax import pipeline
 from stepwiser_jax.config import Config
-from stepwiser_jax.runtime.compilation import keep_compiled_programs
+from stepwiser_jax.runtime.process import tune_process
 from stepwiser_jax.runtime.settings import load_settings
 from stepwiser_jax.runtime.store import Folder
 
@@ -74,7 +74,7 @@ def main() -> None:
         "--root", type=Path, default=harness.ROOT / "runs/bench", help="finished work here is reused"
     )
     options = parser.parse_args()
-    keep_compiled_programs()
+    tune_process()
     harness.report({rule: compare(options.root, range(options.runs), rule) for rule in RULES}, options.json)
 
 

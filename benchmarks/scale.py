@@ -13,13 +13,13 @@ from labels import warm_start
 
 from stepwiser_jax import pipeline
 from stepwiser_jax.config import Config
-from stepwiser_jax.runtime.compilation import keep_compiled_programs
+from stepwiser_jax.runtime.process import tune_process
 from stepwiser_jax.runtime.settings import load_settings
 
 
 def annotate(config: str, tuned: Path, overrides: list[str], problems: int) -> dict[str, float]:
     """Runs in a process of its own. Seconds are those of a second pass, which compiles nothing."""
-    keep_compiled_programs()
+    tune_process()
     sizes = [
         f"annotate.problems={problems}",
         f"annotate.validation_problems={problems // 2}",

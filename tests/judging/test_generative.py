@@ -1,11 +1,12 @@
 import math
+from functools import partial
 
 import numpy as np
 import pytest
 
 from stepwiser_jax import Judge, UserError
 from stepwiser_jax.data.solutions import Solution
-from stepwiser_jax.judging.generative import GenerativeJudge, JudgeConfig
+from stepwiser_jax.judging.generative import GenerativeJudge, JudgeConfig, Reply
 from stepwiser_jax.judging.judge import judge_solutions
 from stepwiser_jax.method.prompts import Prompts
 from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
@@ -55,6 +56,19 @@ def test_every_step_gets_one_judgment_whatever_it_holds(smollm2_tokenizer):
         "analysis": "Checked.",
     }
     assert result["steps"][4] == {"verdict": None, "score": None, "analysis": "Hmm."}
+
+
+@pytest.mark.parametrize("stop_at_error", [False, True])
+def test_the_prompts_of_one_solution_share_a_prefill(tiny, mesh, monkeypatch, stop_at_error):
+    sampler = Sampler(tiny, mesh, SamplerConfig(rows=8, cache_tokens=1024, page_size=4, prefill_tokens=32))
+    template = "{{ problem }}{% for text in previous %}{{ text }}{% endfor %}{{ chunk }}"
+    judge = GenerativeJudge(sampler, template, JudgeConfig(max_tokens=1))
+    monkeypatch.setattr(judge, "_as_written", lambda *_: Reply(True, None, "", None))
+    monkeypatch.setattr(judge, "reply", partial(judge.reply, scores=False))
+    solution = Solution(0, "1234567890" * 3, ["1234567890"] * 5)
+    assert len(judge_solutions(judge, [solution], stop_at_error=stop_at_error)[0]["steps"]) == 5
+    # Each prompt may repeat the page in which it leaves the others.
+    assert 80 <= sampler.counts.prefilled <= 80 + 5 * 4
 
 
 def test_stopping_at_the_first_error_changes_no_prediction(smollm2_tokenizer):

@@ -60,6 +60,17 @@ def test_all_cuts_of_a_solution_take_one_prefill(sampler):
     assert sampler.counts.prefilled == 99
 
 
+def test_rows_are_refilled_and_cache_is_held_only_for_tokens_that_exist(tiny, mesh):
+    sampler = Sampler(with_stop_ids(tiny, ()), mesh, CONFIG)
+    lengths = np.random.default_rng(0).integers(20, 90, 120).tolist()
+    requests = [Request((j,), TRUNK[j // 8 :][:30], length) for j, length in enumerate(lengths)]
+    held, live = np.sum([sampler.cache_use() for _ in sampler.stream(requests, Sampling())], axis=0)
+    assert sampler.counts.generated == sum(lengths)
+    assert 0.9 <= sampler.counts.occupancy < 1
+    assert live < held < 1.5 * live
+    assert sampler.cache_use() == (0, 0)
+
+
 def test_a_prompt_that_continues_a_rollout_reuses_its_cache(sampler, tiny, mesh):
     [first] = sampler.sample([Request((0,), TRUNK[:20], 21)], Sampling())
     requests = [Request((1,), TRUNK[:20] + first.tokens, 9)]
