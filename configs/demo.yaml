@@ -43,7 +43,7 @@ label:
   stop_at_negative: true
 
 train_judge:
-  steps: 150
+  steps: 300
   batch: 48
   mini_batch: 48
   learning_rate: 3e-4
@@ -51,7 +51,7 @@ train_judge:
   length: 128
   micro_batch: 4
   remat: false
-  validate_every: 50
+  validate_every: 150
   validation_temperature: 1
 
 evaluate:
