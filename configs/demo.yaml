@@ -21,7 +21,7 @@ judge:
 sampler: {rows: 256, cache_tokens: 32768}
 
 sft:
-  steps: 3400
+  steps: 4200
   batch: 6
   length: 128
   learning_rate: 2e-3
@@ -39,11 +39,11 @@ annotate:
 
 label:
   rule: rel_ratio
-  gamma: 0.7
+  gamma: 0.6
   stop_at_negative: true
 
 train_judge:
-  steps: 300
+  steps: 150
   batch: 48
   mini_batch: 48
   learning_rate: 3e-4
@@ -51,12 +51,14 @@ train_judge:
   length: 128
   micro_batch: 4
   remat: false
-  validate_every: 150
+  validate_every: 75
   validation_temperature: 1
 
 evaluate:
   items: 1000
-  temperature: 1  # The greedy side of a coin flip could follow the remark by luck.
+  # Sampled, since the greedy side of a coin flip could follow the remark by luck; but below 1,
+  # at which so small a model garbles a few analyses in a hundred.
+  temperature: 0.6
 
 search:
   problems: 500
