@@ -18,8 +18,8 @@ from stepwiser_jax.sampling.draw import Rule
 from stepwiser_jax.training.losses import Loss, target_logprobs
 from stepwiser_jax.training.packing import empty_row, stack
 
-# Two layers of Qwen2.5-7B, with a small vocabulary.
-ARCH = Architecture("qwen2", 2, 3584, 18944, 28, 4, 128, 2048, 2048, 32768, False)
+# Qwen2.5-7B's heads in one narrow layer, which compiles in a fraction of the time.
+ARCH = Architecture("qwen2", 1, 256, 256, 28, 4, 128, 256, 256, 32768, False)
 mesh = make_mesh(MeshConfig(tensor=2), topologies.get_topology_desc(sys.argv[1], "tpu").devices)
 kernel = native_kernel(mesh.devices.flat[0].platform, ARCH.head_size, "bfloat16")
 
@@ -48,20 +48,20 @@ def loss(weights, batch):
 
 pool = placed((4, replicas(mesh) * 4096, 16, 128), jnp.bfloat16, "tensor", BATCH)
 state, number, whole = (
-    (weights(SAMPLING, "bfloat16"), [(pool, pool)] * 2),
+    (weights(SAMPLING, "bfloat16"), [(pool, pool)]),
     placed((), jnp.float32),
     placed((), jnp.int32),
 )
-rule = Rule(number, whole, number, *[placed((2048,), bool)] * 2)
+rule = Rule(number, whole, number, *[placed((256,), bool)] * 2)
 programs = {
     "prefill": steps.prefill.lower(
-        ARCH, mesh, kernel, *state, by_row(batches.prefill_batch([], 16, 16, 2048))
+        ARCH, mesh, kernel, *state, by_row(batches.prefill_batch([], 4, 16, 2048))
     ),
     "decode": steps.decode.lower(
-        ARCH, mesh, kernel, 16, *state, by_row(batches.decode_batch([], 128, 16, 2048)), rule, whole
+        ARCH, mesh, kernel, 16, *state, by_row(batches.decode_batch([], 16, 16, 2048)), rule, whole
     ),
     "gradient": jax.jit(jax.grad(loss)).lower(
-        weights(TRAINING, "float32"), by_row(next(stack([empty_row(1000)], 1)))
+        weights(TRAINING, "float32"), by_row(next(stack([empty_row(200)], 1)))
     ),
 }
 found = {}
