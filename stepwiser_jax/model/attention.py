@@ -1,5 +1,6 @@
 """Attention without a cache, over rows that pack several sequences."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -39,7 +40,7 @@ def packed_attention(mesh: Mesh, kernel: Kernel, reach: Array) -> Attend:
         ]
         # Padding sees itself, so that no softmax is empty.
         reach = jnp.maximum(jnp.pad(reach, padding), jnp.arange(heads[0].shape[1]) + 1)
-        attend = _splash if kernel == "pallas" else _cudnn
+        attend: Callable[..., Array] = _splash if kernel == "pallas" else _cudnn
         return attend(*heads, _visible(reach, slice(None)))[:, :length].reshape(q.shape)
 
     return lambda q, k, v, _: (fused(q, k, v, reach), None)
@@ -56,7 +57,9 @@ def packed_trial(arch: Architecture, mesh: Mesh, dtype: str, kernel: Kernel) -> 
     @jax.jit
     def run(q: Array, k: Array, v: Array, cotangent: Array, reach: Array) -> list[Array]:
         attend = packed_attention(mesh, kernel, reach)
-        output, backward = jax.vjp(lambda *qkv: attend(*qkv, None)[0], *(x.astype(dtype) for x in (q, k, v)))
+        output, backward = jax.vjp(
+            lambda q, k, v: attend(q, k, v, None)[0], *(x.astype(dtype) for x in (q, k, v))
+        )
         return [output, *backward(cotangent.astype(output.dtype))]
 
     return run(q * 2 * arch.head_size**-0.5, k, v, cotangent, reach)

@@ -84,11 +84,9 @@ def paged_trial(arch: Architecture, mesh: Mesh, page_size: int, dtype: str, kern
     q, *rest = (np.float32(random.normal(size=shape)) for shape in (queries, keys, keys, pool, pool))
 
     def tiles(width: int) -> Reads:
-        readers = np.int32(np.tile(random.permutation(rows), replicas(mesh)).reshape(-1, width))
-        limits = random.integers(-100, 600, readers.shape, np.int32).clip(0)
-        return Reads(
-            *map(jnp.asarray, (readers, random.integers(0, pages, (len(readers), pages), np.int32), limits))
-        )
+        readers = np.tile(random.permutation(rows), replicas(mesh)).reshape(-1, width)
+        limits = random.integers(-100, 600, readers.shape).clip(0)
+        return Reads(*map(jnp.asarray, (readers, random.integers(0, pages, (len(readers), pages)), limits)))
 
     @jax.jit
     def run(reads: list[Reads], *arrays: Array) -> Array:

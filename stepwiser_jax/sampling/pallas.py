@@ -72,7 +72,7 @@ def _kernel(page_counts: Any, blocks_before: Any, *refs: Any) -> None:
         """Starts, or waits for, the copies of those pages of a block that exist."""
 
         @pl.loop(0, jnp.clip(count - block * span, 0, span))
-        def _(at: Array) -> None:
+        def copy_page(at: Array) -> None:
             page = table[0, block * span + at]
             for pool, buffer in ((keys, key_buffer), (values, value_buffer)):
                 getattr(
@@ -80,18 +80,18 @@ def _kernel(page_counts: Any, blocks_before: Any, *refs: Any) -> None:
                 )()
 
     @pl.when(tile == 0)
-    def _() -> None:  # What no copy overwrites gets weight 0, so it must be finite.
+    def clear() -> None:  # What no copy overwrites gets weight 0, so it must be finite.
         value_buffer[...] = jnp.zeros(value_buffer.shape, value_buffer.dtype)
 
     @pl.when(previous_count == 0)
-    def _() -> None:
+    def start_unless_started() -> None:
         transfer("start", pages, count, 0, first % 2)
 
     peak[...] = jnp.full(peak.shape, UNSEEN, jnp.float32)
     weight[...], weighted[...] = jnp.zeros(weight.shape, jnp.float32), jnp.zeros(weighted.shape, jnp.float32)
 
     @pl.loop(0, blocks)
-    def _(block: Array) -> None:
+    def add_block(block: Array) -> None:
         side, last = (first + block) % 2, block == blocks - 1
         transfer("start", pages, count, block + 1, 1 - side)
         transfer("start", next_pages, jnp.where(last, next_count, 0), 0, 1 - side)
