@@ -30,6 +30,6 @@ def test_the_tpu_compiler_takes_the_kernels_and_updates_the_cache_in_place():
     assert programs["gradient"]["kernels"] == ["splash_mha_dkv", "splash_mha_dq", "splash_mha_fwd"]
     keys_bytes = 2 * 4096 * 16 * 128 * 2
     for name in ("prefill", "decode"):
-        assert programs[name]["in_place_bytes"] >= 2 * keys_bytes
+        assert programs[name]["in_place_bytes"] >= 4 * keys_bytes
         assert programs[name]["temporary_bytes"] < keys_bytes
         assert programs[name]["kernels"] == ["paged_tile_attention"]

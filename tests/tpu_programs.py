@@ -18,8 +18,8 @@ from stepwiser_jax.sampling.draw import Rule
 from stepwiser_jax.training.losses import Loss, target_logprobs
 from stepwiser_jax.training.packing import empty_row, stack
 
-# Qwen2.5-7B's heads in one narrow layer, which compiles in a fraction of the time.
-ARCH = Architecture("qwen2", 1, 256, 256, 28, 4, 128, 256, 256, 32768, False)
+# Qwen2.5-7B's heads in narrow layers, which compile quickly. Two, since a prefill skips the last one's attention.
+ARCH = Architecture("qwen2", 2, 256, 256, 28, 4, 128, 256, 256, 32768, False)
 mesh = make_mesh(MeshConfig(tensor=2), topologies.get_topology_desc(sys.argv[1], "tpu").devices)
 kernel = native_kernel(mesh.devices.flat[0].platform, ARCH.head_size, "bfloat16")
 
@@ -48,7 +48,7 @@ def loss(weights, batch):
 
 pool = placed((4, replicas(mesh) * 4096, 16, 128), jnp.bfloat16, "tensor", BATCH)
 state, number, whole = (
-    (weights(SAMPLING, "bfloat16"), [(pool, pool)]),
+    (weights(SAMPLING, "bfloat16"), [(pool, pool)] * 2),
     placed((), jnp.float32),
     placed((), jnp.int32),
 )

@@ -75,7 +75,7 @@ def test_the_converted_tokenizer_agrees_with_sentencepiece(trained, text):
 
 
 def test_the_methods_markers_are_single_tokens_from_scratch(tiny):
-    assert len(tiny.tokenizer.encode("<chunk></chunk>\\boxed{PositiveNegative")) == 5
+    assert len(tiny.tokenizer.encode("<chunk></chunk>\\boxed{\\boxed{Positive}\\boxed{Negative}")) == 5
 
 
 def test_a_saved_tokenizer_keeps_its_template_and_stop_ids(tokenizer, tmp_path):
