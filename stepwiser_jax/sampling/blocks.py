@@ -15,7 +15,9 @@ Blocks = Callable[[Array, Array, Array, Array], Softmax]
 
 def read_plain(platform: str, queries: Array, cache: LayerCache, reads: Reads, total: Softmax) -> Softmax:
     # A turn of the loop fits a CPU's cache. An accelerator wants few turns.
-    on_cpu = (32, 64) if reads.queries.shape[1] == 1 else (64, 8)
+    # Merging a wide tile's block costs about as much as a head size of keys, so those blocks are longer.
+    wide = 4 * queries.shape[-1]
+    on_cpu = (32, 64) if reads.queries.shape[1] == 1 else (wide, 8 if wide < 256 else 4)
     return _read(_plain, *(on_cpu if platform == "cpu" else (128, 256)), queries, cache, reads, total)
 
 
@@ -65,7 +67,11 @@ def _read(
 
 
 def _plain(q: Array, k: Array, v: Array, visible: Array) -> Softmax:
-    scores = project("nkwgd,nksd->nkwgs", q, k) + jnp.where(visible, 0, -jnp.inf)[:, None, :, None]
+    if q.shape[2] == 1:  # XLA's CPU kernel repacks its right operand, so that had better be the few queries.
+        scores = jnp.moveaxis(jax.lax.optimization_barrier(project("nksd,nkwgd->nkswg", k, q)), 2, -1)
+    else:
+        scores = project("nkwgd,nksd->nkwgs", q, k)
+    scores += jnp.where(visible, 0, -jnp.inf)[:, None, :, None]
     peak = scores.max(axis=-1, initial=UNSEEN)
     weights = jnp.exp(scores - peak[..., None])
     return Softmax(peak, weights.sum(axis=-1), project("nkwgs,nksd->nkwgd", weights, v))
