@@ -66,12 +66,12 @@ class Chains(Task):
         slips = [_slip(source, 0.1) for _ in range(count)]
         written, redone = (_work(problem.text, [*slips[:index], error, *slips])[0] for error in (slip, 0))
         step, claimed = (steps[index].replace(BOX, "").rstrip("}") for steps in (redone, written))
-        # Copying the claimed result first makes the comparison easy enough for every seed to learn. The
-        # occasional "!" keeps the two remarks apart in the model: if the same things followed both, the warm
-        # start would all but erase the difference from which GRPO must learn the verdict.
-        remark = f"{step} vs {claimed[-1]} " + (
-            "different" + "!" * (source.random() < 0.25) if slip else "same"
-        )
+        # Comparing by subtraction reuses the arithmetic. Some seeds never learn to compare digits directly.
+        comparison = f"{step[-1]}-{claimed[-1]}={-slip % MODULUS}"
+        # The occasional "!" keeps the two remarks apart in the model. If the same things followed both, the
+        # warm start would all but erase the difference from which GRPO must learn the verdict.
+        word = "different" + "!" * (source.random() < 0.25) if slip else "same"
+        remark = f"{step};{comparison} {word}"
         return [WorkedCheck(written[: index + 1], f"{remark}{BOX}{WORDS[source.random() < 0.5]}}}")]
 
 

@@ -30,9 +30,11 @@ def test_answers_and_first_errors_agree_with_python(task):
 def test_worked_checks_teach_the_remark_but_not_the_verdict(task):
     checks = [check for problem in task.splits["train"] for check in task.worked_checks(problem)]
     assert all(("same" in check.reply) == is_true(check.steps[-1]) for check in checks)
-    assert all(is_true(check.reply.split()[0]) for check in checks)
-    claimed = [(re.findall(r"\d", check.steps[-1])[-1], check.reply) for check in checks]
-    assert all(f" vs {result} " in reply for result, reply in claimed)
+    for check in checks:
+        redone, comparison = check.reply.split()[0].split(";")
+        assert is_true(redone)
+        assert is_true(comparison)
+        assert comparison[:3] == redone[-1] + "-" + check.steps[-1].rstrip("}")[-1]
     informative = sum(parse_verdict(check.reply) == is_true(check.steps[-1]) for check in checks)
     assert informative / len(checks) == pytest.approx(0.5, abs=0.03)
 
