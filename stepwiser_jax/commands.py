@@ -10,6 +10,7 @@ from stepwiser_jax.data.solutions import Solution, read_items, read_predictions,
 from stepwiser_jax.judging.judge import SHARD, Judgment, judge_solutions, load_step_judge
 from stepwiser_jax.judging.scoring import score
 from stepwiser_jax.report.text import describe_run, describe_scores
+from stepwiser_jax.runtime.process import tune_process
 from stepwiser_jax.runtime.progress import progress
 from stepwiser_jax.runtime.settings import load_settings
 
@@ -18,7 +19,9 @@ def run(config: str, stages: str | None, overrides: list[str]) -> None:
     chosen = (
         [] if stages is None else [f"stages={json.dumps([stage.strip() for stage in stages.split(',')])}"]
     )
-    print(describe_run(pipeline.run(load_settings(Config, config, overrides + chosen))))
+    settings = load_settings(Config, config, overrides + chosen)
+    tune_process()
+    print(describe_run(pipeline.run(settings)))
 
 
 def judge(judge: str, file: str, temperature: float, seed: int) -> None:
@@ -42,6 +45,7 @@ def evaluate(
 def _judge(
     source: str, solutions: Sequence[Solution], temperature: float, seed: int, stop_at_error: bool
 ) -> Iterator[tuple[Any, Judgment]]:
+    tune_process()
     judge = load_step_judge(source)
     with progress("judge", len(solutions), "solution", judge.sampler.tokens_processed) as advance:
         for start in range(0, len(solutions), SHARD):

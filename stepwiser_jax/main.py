@@ -77,11 +77,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It would warn that PyTorch is missing.
     # Only now, so that --help and usage errors don't wait for JAX.
     from stepwiser_jax import commands
-    from stepwiser_jax.runtime.process import tune_process
     from stepwiser_jax.runtime.progress import log_to_stderr
 
     log_to_stderr()
-    tune_process()
     try:
         getattr(commands, name)(**vars(options))
     except UserError as error:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pydantic import PositiveInt
 
 from stepwiser_jax.method.prompts import judge_prompt
-from stepwiser_jax.method.verdicts import BOX, WORDS, parse_verdict
+from stepwiser_jax.method.verdicts import BOX, VERDICTS, parse_verdict
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.settings import Settings
 from stepwiser_jax.sampling.requests import Request, Rollout, Sampling
@@ -47,7 +47,7 @@ class GenerativeJudge:
         self.sampler, self.template, self.config = sampler, template, config
         self._context = min(config.context, sampler.arch.context) - CLOSING_TOKENS
         self.longest_prompt = self._context - min(config.max_tokens, self._context // 4)
-        positive, negative = (sampler.tokenizer.encode(f"{BOX}{WORDS[side]}}}") for side in (True, False))
+        positive, negative = (sampler.tokenizer.encode(VERDICTS[side]) for side in (True, False))
         fork = next(
             (at for at, pair in enumerate(zip(positive, negative, strict=False)) if pair[0] != pair[1]), None
         )

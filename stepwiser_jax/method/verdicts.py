@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 BOX = "\\boxed{"
-WORDS = {True: "Positive", False: "Negative"}
+VERDICTS = {True: BOX + "Positive}", False: BOX + "Negative}"}
 
 _VERDICT = re.compile(
     r"\s*(?:\\(?:text|textbf|mathrm|mathbf)\s*\{)?\s*(positive|negative)[\s.}]*", re.I | re.A

@@ -1,7 +1,7 @@
 """Attention without a cache, over rows that pack several sequences."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,12 @@ from jax.sharding import PartitionSpec as P
 
 from stepwiser_jax.model.architecture import Architecture
 from stepwiser_jax.model.decoder import Attend, project
-from stepwiser_jax.model.kernels import Kernel
-from stepwiser_jax.runtime.mesh import BATCH, replicas
+from stepwiser_jax.model.kernels import Attention, Kernel, choose_kernel
+from stepwiser_jax.runtime.mesh import BATCH, HEADS, replicas
 
 QUERY_BLOCK = 1024
 """Longer rows are attended to in blocks, so that scores are never held for length x length."""
 
-_HEADS = P(BATCH, None, "tensor")
 _LANES = 128
 
 
@@ -31,7 +30,7 @@ def packed_attention(mesh: Mesh, kernel: Kernel, reach: Array) -> Attend:
     if kernel == "plain":
         return lambda q, k, v, _: (_plain(q, k, v, reach), None)
 
-    @jax.shard_map(mesh=mesh, in_specs=(_HEADS, _HEADS, _HEADS, P(BATCH)), out_specs=_HEADS, check_vma=False)
+    @jax.shard_map(mesh=mesh, in_specs=(HEADS, HEADS, HEADS, P(BATCH)), out_specs=HEADS, check_vma=False)
     def fused(q: Array, k: Array, v: Array, reach: Array) -> Array:
         rows, length = reach.shape
         padding = [(0, 0), (0, -length % _LANES)]
@@ -44,6 +43,11 @@ def packed_attention(mesh: Mesh, kernel: Kernel, reach: Array) -> Attend:
         return attend(*heads, _visible(reach, slice(None)))[:, :length].reshape(q.shape)
 
     return lambda q, k, v, _: (fused(q, k, v, reach), None)
+
+
+@cache
+def packed_kernel(attention: Attention, arch: Architecture, mesh: Mesh, dtype: str) -> Kernel:
+    return choose_kernel(attention, mesh, arch.head_size, dtype, partial(packed_trial, arch, mesh, dtype))
 
 
 def packed_trial(arch: Architecture, mesh: Mesh, dtype: str, kernel: Kernel) -> list[Array]:

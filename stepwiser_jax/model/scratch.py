@@ -13,7 +13,7 @@ from tokenizers import AddedToken, decoders
 from transformers import PreTrainedTokenizerFast
 
 from stepwiser_jax.method.chunks import CLOSE, OPEN
-from stepwiser_jax.method.verdicts import BOX, WORDS
+from stepwiser_jax.method.verdicts import BOX, VERDICTS
 from stepwiser_jax.model.architecture import Architecture, initialise
 from stepwiser_jax.model.model import Model
 from stepwiser_jax.model.tokenizer import Tokenizer
@@ -21,7 +21,7 @@ from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.settings import Settings
 
 _CONTROLS = ["<|user|>", "<|assistant|>", "<|end|>"]
-_MARKERS = [OPEN, CLOSE, BOX, *(f"{BOX}{word}}}" for word in WORDS.values())]
+_MARKERS = [OPEN, CLOSE, BOX, *VERDICTS.values()]
 _CHAT_TEMPLATE = (
     "{% for m in messages %}"
     "{{ '<|user|>' + m.content + '<|assistant|>' if m.role == 'user' else m.content + '<|end|>' }}"

@@ -3,7 +3,7 @@
 import math
 
 import jax
-from jax.sharding import AxisType, Mesh
+from jax.sharding import AxisType, Mesh, PartitionSpec
 from pydantic import PositiveInt
 
 from stepwiser_jax.runtime.errors import UserError
@@ -11,6 +11,8 @@ from stepwiser_jax.runtime.settings import Settings
 
 BATCH = ("data", "fsdp")
 """The axes that split the rows of a batch."""
+HEADS = PartitionSpec(BATCH, None, "tensor")
+"""Of queries, keys and values: [rows, tokens, KV heads, ...]."""
 
 
 class MeshConfig(Settings):

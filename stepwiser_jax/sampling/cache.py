@@ -1,7 +1,7 @@
 """The paged KV cache on the devices, and attention over it with any kernel."""
 
+import functools
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,13 @@ from jax.sharding import PartitionSpec as P
 
 from stepwiser_jax.model.architecture import Architecture
 from stepwiser_jax.model.decoder import Attend
-from stepwiser_jax.model.kernels import Kernel
-from stepwiser_jax.runtime.mesh import BATCH, replicas
+from stepwiser_jax.model.kernels import Attention, Kernel, choose_kernel
+from stepwiser_jax.runtime.mesh import BATCH, HEADS, replicas
 from stepwiser_jax.sampling.blocks import read_cudnn, read_plain
 from stepwiser_jax.sampling.pallas import read_pallas
 from stepwiser_jax.sampling.reads import NOWHERE, LayerCache, Reads, Softmax
 
-_PAGES, _HEADS, _ROWS = P("tensor", BATCH), P(BATCH, None, "tensor"), P(BATCH)
+_PAGES, _ROWS = P("tensor", BATCH), P(BATCH)
 
 
 def empty_cache(arch: Architecture, mesh: Mesh, pages: int, page_size: int, dtype: str) -> list[LayerCache]:
@@ -47,7 +47,7 @@ def paged_attention(
 ) -> Attend:
     """Writes each token's key and value at `pages` and `offsets` [B, T], then attends to all of `reads`."""
     readers = {
-        "plain": partial(read_plain, mesh.devices.flat[0].platform),
+        "plain": functools.partial(read_plain, mesh.devices.flat[0].platform),
         "pallas": read_pallas,
         "cudnn": read_cudnn,
     }
@@ -55,8 +55,8 @@ def paged_attention(
 
     @jax.shard_map(
         mesh=mesh,
-        in_specs=(_HEADS, _HEADS, _HEADS, _PAGES, _ROWS, _ROWS, _ROWS),
-        out_specs=(_HEADS, _PAGES),
+        in_specs=(HEADS, HEADS, HEADS, _PAGES, _ROWS, _ROWS, _ROWS),
+        out_specs=(HEADS, _PAGES),
         check_vma=False,
     )
     def attend(
@@ -73,6 +73,12 @@ def paged_attention(
         return total.result().reshape(q.shape), cache
 
     return lambda q, k, v, cache: attend(q, k, v, cache, pages, offsets, reads)
+
+
+@functools.cache
+def paged_kernel(attention: Attention, arch: Architecture, mesh: Mesh, page_size: int, dtype: str) -> Kernel:
+    trial = functools.partial(paged_trial, arch, mesh, page_size, dtype)
+    return choose_kernel(attention, mesh, arch.head_size, dtype, trial)
 
 
 def paged_trial(arch: Architecture, mesh: Mesh, page_size: int, dtype: str, kernel: Kernel) -> list[Array]:

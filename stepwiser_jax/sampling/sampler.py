@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
@@ -13,7 +12,7 @@ from pydantic import Field, PositiveInt
 
 from stepwiser_jax.model.architecture import SAMPLING, Weights, shardings
 from stepwiser_jax.model.decoder import cast
-from stepwiser_jax.model.kernels import Attention, choose_kernel
+from stepwiser_jax.model.kernels import Attention
 from stepwiser_jax.model.model import Model, Precision, compute_dtype
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
@@ -21,7 +20,7 @@ from stepwiser_jax.runtime.mesh import BATCH, replicas
 from stepwiser_jax.runtime.settings import Settings
 from stepwiser_jax.sampling import steps
 from stepwiser_jax.sampling.batches import bucket, copy_batch, decode_batch, prefill_batch
-from stepwiser_jax.sampling.cache import empty_cache, paged_trial
+from stepwiser_jax.sampling.cache import empty_cache, paged_kernel
 from stepwiser_jax.sampling.draw import Rule
 from stepwiser_jax.sampling.requests import Request, Rollout, Sampling, Stop
 from stepwiser_jax.sampling.scheduler import Row, Scheduler, Setup
@@ -72,8 +71,7 @@ class Sampler:
         self._mesh, self._config, self._dtype = mesh, config, compute_dtype(precision, mesh)
         self._pages = config.cache_tokens // config.page_size
         self._longest = min(self._pages, math.ceil(model.arch.context / config.page_size))
-        trial = partial(paged_trial, model.arch, mesh, config.page_size, self._dtype)
-        self._kernel = choose_kernel(config.attention, mesh, model.arch.head_size, self._dtype, trial)
+        self._kernel = paged_kernel(config.attention, model.arch, mesh, config.page_size, self._dtype)
         self._cache = empty_cache(model.arch, mesh, self._pages, config.page_size, self._dtype)
         self._busy = False
         self.set_weights(model.weights)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from pydantic import Field, PositiveInt
 
-from stepwiser_jax.method.verdicts import BOX, WORDS, last_box
+from stepwiser_jax.method.verdicts import BOX, VERDICTS, last_box
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.settings import Settings
 from stepwiser_jax.tasks.task import Grade, Problem, Split, Task, WorkedCheck
@@ -72,7 +72,7 @@ class Chains(Task):
         # warm start would all but erase the difference from which GRPO must learn the verdict.
         word = "different" + "!" * (source.random() < 0.25) if slip else "same"
         remark = f"{step};{comparison} {word}"
-        return [WorkedCheck(written[: index + 1], f"{remark}{BOX}{WORDS[source.random() < 0.5]}}}")]
+        return [WorkedCheck(written[: index + 1], remark + VERDICTS[source.random() < 0.5])]
 
 
 def _slip(source: random.Random, rate: float) -> int:

@@ -14,9 +14,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from stepwiser_jax.model.architecture import TRAINING, Weights, shardings
-from stepwiser_jax.model.attention import packed_trial
+from stepwiser_jax.model.attention import packed_kernel
 from stepwiser_jax.model.decoder import Decoder
-from stepwiser_jax.model.kernels import Attention, choose_kernel
+from stepwiser_jax.model.kernels import Attention
 from stepwiser_jax.model.model import Model, Precision, compute_dtype
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.mesh import BATCH, replicas
@@ -75,8 +75,7 @@ class Trainer:
             NamedSharding(mesh, PartitionSpec(BATCH)),
         )
         optimiser, dtype = make_optimiser(config, updates), compute_dtype(precision, mesh)
-        trial = partial(packed_trial, model.arch, mesh, dtype)
-        kernel = choose_kernel(config.attention, mesh, model.arch.head_size, dtype, trial)
+        kernel = packed_kernel(config.attention, model.arch, mesh, dtype)
         placed, everywhere = shardings(model.arch, mesh, TRAINING), NamedSharding(mesh, PartitionSpec())
         state_placed = optax.tree_map_params(
             optimiser,

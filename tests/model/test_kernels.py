@@ -61,7 +61,7 @@ def test_the_sampler_draws_the_same_with_a_kernel(tiny, mesh, emulated, monkeypa
     config = SamplerConfig(rows=4, cache_tokens=256, page_size=32, prefill_tokens=64)
     requests = [Request((cut,), list(range(10, cut)), 3) for cut in (80, 74, 50, 12)]
     expected = Sampler(tiny, mesh, config).sample(requests, Sampling())
-    monkeypatch.setattr("stepwiser_jax.sampling.sampler.choose_kernel", lambda *_: kernel)
+    monkeypatch.setattr("stepwiser_jax.sampling.sampler.paged_kernel", lambda *_: kernel)
     for found, plain in zip(Sampler(tiny, mesh, config).sample(requests, Sampling()), expected, strict=True):
         assert found.tokens == plain.tokens
         np.testing.assert_allclose(found.logprobs, plain.logprobs, atol=1e-5)
