@@ -22,7 +22,7 @@ from stepwiser_jax.model.tokenizer import Tokenizer
 from stepwiser_jax.sampling.requests import Request, Sampling
 from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
 
-ROLLOUTS = 16
+ROLLOUTS, BATCH = 16, 64
 Solution = dict[str, Any]
 """`tokens`, and `rollouts`: the length of each one's prefix and of the rollout, longest prefix first."""
 
@@ -75,8 +75,22 @@ def ours(sampler: Sampler, solutions: list[Solution]) -> Callable[[], float]:
     return lambda: harness.rate(draw)
 
 
+def transformers(bench: harness.Bench, solutions: list[Solution], every: int) -> Callable[[], float]:
+    """`generate` computes each row of a batch until the last one ends. Here it gets the rollouts in order."""
+    rollouts = [(each["tokens"][:cut], length) for each in solutions for cut, length in each["rollouts"]]
+    batches = [rollouts[at : at + BATCH] for at in range(0, len(rollouts), BATCH)]
+    shares = itertools.cycle(batches[start::every] for start in range(min(every, len(batches))))
+
+    def measure() -> float:
+        share = next(shares)
+        tokens = sum(length for batch in share for _, length in batch)
+        return tokens / bench.peer("generate.py", batches=share)["seconds"]
+
+    return measure
+
+
 def limit(bench: harness.Bench, rows: int) -> Callable[[], float]:
-    """Tokens a second if a step of `rows` did nothing but multiply by each of the model's matrices."""
+    """Tokens a second if each replica's step of `rows` did nothing but multiply by each of the model's matrices."""
     arch, weights = bench.model.arch, cast(bench.model.weights, bench.dtype)
     matrices = [
         weight.reshape(arch.hidden, -1) if name.endswith("_out") else weight.reshape(-1, weight.shape[-1])
@@ -86,6 +100,7 @@ def limit(bench: harness.Bench, rows: int) -> Callable[[], float]:
     inputs = {matrix.shape[1]: jnp.ones((rows, matrix.shape[1]), bench.dtype) for matrix in matrices}
 
     @jax.jit
+    @jax.shard_map(mesh=bench.mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
     def step(matrices: list[jax.Array], inputs: dict[int, jax.Array]) -> jax.Array:
         corner = jnp.zeros((), bench.dtype)
         for matrix in matrices:  # Each waits for the last, as in a model, and none can be left out.
@@ -94,9 +109,13 @@ def limit(bench: harness.Bench, rows: int) -> Callable[[], float]:
         return corner
 
     def steps(count: int) -> int:
-        return rows * len(jax.block_until_ready([step(matrices, inputs) for _ in range(count)]))
+        return (
+            bench.mesh.size
+            * rows
+            * len(jax.block_until_ready([step(matrices, inputs) for _ in range(count)]))
+        )
 
-    count = max(4, round(10 * harness.rate(lambda: steps(1)) / rows))  # About 10 seconds.
+    count = max(4, round(10 * harness.rate(lambda: steps(1)) / steps(1)))  # About 10 seconds.
     return lambda: harness.rate(lambda: steps(count))
 
 
@@ -113,22 +132,28 @@ def main() -> None:
         "--precision", choices=["auto", "float32", "bfloat16"], default="auto", help="for all"
     )
     parser.add_argument("--solutions", type=int, default=16)
-    parser.add_argument("--rows", type=int, default=256, help="that our sampler decodes at once")
+    parser.add_argument("--rows", type=int, default=128, help="that our sampler decodes at once, in all")
+    parser.add_argument("--replicas", type=int, default=2, help="of our sampler, on a CPU")
+    parser.add_argument(
+        "--every", type=int, default=1, help="time transformers on every nth batch only, others in each run"
+    )
     parser.add_argument(
         "--even", action="store_true", help="4 prefixes of 256 tokens x 16 rollouts x 64 tokens"
     )
     parser.add_argument("--peers", nargs="*", choices=["llama.cpp", "transformers"], help="default: both")
     options = parser.parse_args()
     harness.data_file("gsm8k/test.jsonl")
-    bench = harness.Bench(options.precision)
+    bench = harness.Bench(options.precision, options.replicas)
     tokenizer, peers = (
         bench.model.tokenizer,
         ["llama.cpp", "transformers"] if options.peers is None else options.peers,
     )
     solutions = even_prefixes(tokenizer) if options.even else gsm8k_solutions(tokenizer, options.solutions)
     rollouts, tokens = sum(len(solution["rollouts"]) for solution in solutions), useful_tokens(solutions)
-    rows = min(options.rows, rollouts)
-    print(f"{len(solutions)} solutions, {rollouts} rollouts, {tokens} tokens; {rows} rows")
+    rows = min(options.rows, rollouts) // bench.mesh.size
+    print(
+        f"{len(solutions)} solutions, {rollouts} rollouts, {tokens} tokens; {bench.mesh.size} x {rows} rows"
+    )
 
     config = SamplerConfig(rows=rows, cache_tokens=128 * rows + 4096)
     sampler = Sampler(harness.with_stop_ids(bench.model, ()), bench.mesh, config, bench.dtype)
@@ -141,7 +166,7 @@ def main() -> None:
             tokens / bench.peer("llama.py", solutions=solutions, settings=tuned["settings"])["seconds"]
         )
     if "transformers" in peers:
-        engines["transformers"] = lambda: tokens / bench.peer("generate.py", solutions=solutions)["seconds"]
+        engines["transformers"] = transformers(bench, solutions, options.every)
     rates = harness.medians(engines, options.runs, "tokens/s")
     figures = {
         "ratio": {name: rates["stepwiser"] / rate for name, rate in rates.items() if name != "stepwiser"},

@@ -54,11 +54,13 @@ def data_file(name: str) -> Path:
 
 
 class Bench:
-    """SmolLM2 on one device, as the peers have it."""
+    """SmolLM2 on one device, as the peers have it. On a CPU, `replicas` share its threads."""
 
-    def __init__(self, precision: Any = "auto") -> None:
+    def __init__(self, precision: Any = "auto", replicas: int = 1) -> None:
+        jax.config.update("jax_num_cpu_devices", replicas)
         tune_process()
-        self.folder, self.mesh = huggingface.fetch(MODEL), make_mesh(MeshConfig(), jax.devices()[:1])
+        devices = jax.devices() if jax.default_backend() == "cpu" else jax.devices()[:1]
+        self.folder, self.mesh = huggingface.fetch(MODEL), make_mesh(MeshConfig(data=len(devices)), devices)
         self.model, self.dtype = huggingface.load(self.folder, self.mesh), compute_dtype(precision, self.mesh)
         print(f"{MODEL} in {self.dtype} on {jax.devices()[0].device_kind}, with {THREADS} threads")
 

@@ -7,8 +7,6 @@ import time
 import torch
 import transformers
 
-BATCH = 64
-
 job = json.load(sys.stdin)
 torch.set_num_threads(job["threads"])
 device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -20,7 +18,7 @@ def draw(rollouts: list[tuple[list[int], int]]) -> None:
     width = max(len(prefix) for prefix, _ in rollouts)
     tokens = torch.tensor([[pad] * (width - len(prefix)) + prefix for prefix, _ in rollouts], device=device)
     mask = torch.tensor([[at >= width - len(prefix) for at in range(width)] for prefix, _ in rollouts])
-    longest = max(length for _, length in rollouts)  # `generate` computes every row until the last one ends.
+    longest = max(length for _, length in rollouts)
     drawn = model.generate(
         tokens,
         attention_mask=mask.long().to(device),
@@ -32,9 +30,8 @@ def draw(rollouts: list[tuple[list[int], int]]) -> None:
     assert drawn.cpu().shape[1] == width + longest
 
 
-rollouts = [(each["tokens"][:cut], length) for each in job["solutions"] for cut, length in each["rollouts"]]
-draw([(rollouts[0][0], 2)])
+draw([(job["batches"][0][0][0], 2)])
 start = time.perf_counter()
-for at in range(0, len(rollouts), BATCH):
-    draw(rollouts[at : at + BATCH])
+for batch in job["batches"]:
+    draw(batch)
 print(json.dumps({"seconds": time.perf_counter() - start}))

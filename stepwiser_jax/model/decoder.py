@@ -15,7 +15,7 @@ from stepwiser_jax.runtime.mesh import BATCH
 Attend = Callable[[Array, Array, Array, Any], tuple[Array, Any]]
 """(scaled queries [B, T, KV, G, D], keys and values [B, T, KV, D], a layer's cache) -> (output, cache)."""
 
-_FEW_ROWS = 64
+_FEW_ROWS = 128
 """XLA's CPU kernel repacks its right operand on every call. Up to this many rows, that had better be `x`."""
 
 
@@ -41,7 +41,8 @@ def linear(x: Array, weight: Array) -> Array:
         return project("ri,oi->ro", rows, matrix)
 
     def weight_first() -> Array:
-        return jax.lax.optimization_barrier(project("oi,ri->or", matrix, rows.astype(matrix.dtype))).T
+        columns = jax.lax.optimization_barrier(rows.astype(matrix.dtype).T)
+        return jax.lax.optimization_barrier(project("oi,ir->or", matrix, columns)).T
 
     few = len(rows) <= _FEW_ROWS
     result = jax.lax.platform_dependent(cpu=weight_first, default=rows_first) if few else rows_first()

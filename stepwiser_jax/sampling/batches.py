@@ -15,10 +15,10 @@ TRUNK_READERS = 16
 
 
 def bucket(needed: int, largest: int, smallest: int) -> int:
-    """The least of largest, largest / 4, ... that holds `needed`. Few sizes mean few compilations."""
+    """The least of largest, largest / 2, ... that holds `needed`. Few sizes mean few compilations."""
     size = largest
-    while size // 4 >= max(needed, smallest):
-        size //= 4
+    while size // 2 >= max(needed, smallest):
+        size //= 2
     return size
 
 

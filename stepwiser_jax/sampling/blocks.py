@@ -12,13 +12,17 @@ from stepwiser_jax.sampling.reads import UNSEEN, LayerCache, Reads, Softmax, hea
 Blocks = Callable[[Array, Array, Array, Array], Softmax]
 """From queries [n, KV, width, G, D], keys and values [n, KV, S, D], and what is visible [n, width, S]."""
 
+_CPU_TURN = 3 * 2**15
+"""Elements of keys in a turn of the loop. With their values they fit a core's own cache."""
+
 
 def read_plain(platform: str, queries: Array, cache: LayerCache, reads: Reads, total: Softmax) -> Softmax:
-    # A turn of the loop fits a CPU's cache. An accelerator wants few turns.
+    if platform != "cpu":  # An accelerator wants few turns of the loop.
+        return _read(_plain, 128, 256, queries, cache, reads, total)
+    _, kv_heads, _, head_size = queries.shape
     # Merging a wide tile's block costs about as much as a head size of keys, so those blocks are longer.
-    wide = 4 * queries.shape[-1]
-    on_cpu = (32, 64) if reads.queries.shape[1] == 1 else (wide, 8 if wide < 256 else 4)
-    return _read(_plain, *(on_cpu if platform == "cpu" else (128, 256)), queries, cache, reads, total)
+    keys, room = (32, _CPU_TURN) if reads.queries.shape[1] == 1 else (max(64, 2 * head_size), _CPU_TURN // 2)
+    return _read(_plain, keys, max(1, room // (kv_heads * keys * head_size)), queries, cache, reads, total)
 
 
 def read_cudnn(queries: Array, cache: LayerCache, reads: Reads, total: Softmax) -> Softmax:

@@ -21,12 +21,15 @@ from stepwiser_jax.runtime.settings import Settings
 from stepwiser_jax.sampling import steps
 from stepwiser_jax.sampling.batches import bucket, copy_batch, decode_batch, prefill_batch
 from stepwiser_jax.sampling.cache import empty_cache, paged_kernel
+from stepwiser_jax.sampling.dispatch import Dispatcher
 from stepwiser_jax.sampling.draw import Rule
 from stepwiser_jax.sampling.requests import Request, Rollout, Sampling, Stop
 from stepwiser_jax.sampling.scheduler import Row, Scheduler, Setup
 
 _REFILL_BELOW = 0.95
 """While work waits, a burst of decoding ends when this share of its rows is left."""
+_FEWEST_ROWS = 16
+"""A smaller batch takes as long: reading the weights is all that is left."""
 
 
 class SamplerConfig(Settings):
@@ -114,12 +117,13 @@ class Sampler:
         self._require_idle()
         rule = self._rule(sampling)
         rows = (self._start(request, sampling.seed) if request else None for request in requests)
+        dispatcher = Dispatcher(self._replicas, rows)
         self._busy, drained = True, False
         try:
             while not drained:
-                self._prepare([self._fill(replica, rows) for replica in self._replicas])
-                drained = not any(replica.running for replica in self._replicas)
-                if not drained:
+                self._prepare(dispatcher.fill())
+                drained = not any(replica.running or replica.waiting for replica in self._replicas)
+                if any(replica.running for replica in self._replicas):
                     yield from self._decode(rule, sampling)
         finally:
             self._busy = False
@@ -155,17 +159,6 @@ class Sampler:
         )
         return jax.device_put(Rule(*rule), NamedSharding(self._mesh, PartitionSpec()))
 
-    def _fill(self, replica: Scheduler, rows: Iterator[Row | None]) -> Setup:
-        """Admits rows until the replica is full. Neighbours, which share prefixes, go to one replica."""
-        setup = Setup()
-        replica.grow()
-        while len(replica.running) < replica.rows:
-            if not replica.waiting and (row := next(rows, None)):
-                replica.waiting.append(row)
-            if not replica.waiting or not replica.admit(setup):
-                break
-        return setup
-
     def _prepare(self, setups: list[Setup]) -> None:
         page_size, most = (
             self._config.page_size,
@@ -191,10 +184,12 @@ class Sampler:
 
     def _decode(self, rule: Rule, sampling: Sampling) -> list[Rollout]:
         page_size, running = self._config.page_size, [replica.running.copy() for replica in self._replicas]
-        count, live = bucket(max(map(len, running)), self._config.rows, smallest=16), sum(map(len, running))
+        most, live = max(map(len, running)), sum(map(len, running))
+        count = bucket(most, self._config.rows, _FEWEST_ROWS)
         # With rows to spare, nothing is gained by returning before a smaller program would do.
         backlog = any(replica.waiting or len(replica.running) == replica.rows for replica in self._replicas)
-        fewest = math.ceil(_REFILL_BELOW * live) if backlog else math.ceil(live / 4)
+        share = _REFILL_BELOW if backlog else (count // 2 + 1) / most if count // 2 >= _FEWEST_ROWS else 0
+        fewest = min(live, max(1, math.ceil(share * live)))
         batch = self._join([decode_batch(rows, count, page_size, self._longest) for rows in running])
         self._cache, burst = steps.decode(
             self.arch,

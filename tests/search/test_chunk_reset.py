@@ -1,7 +1,9 @@
 import types
 
 from stepwiser_jax.judging.generative import Reply
+from stepwiser_jax.method.chunks import CLOSE
 from stepwiser_jax.sampling.requests import Sampling
+from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
 from stepwiser_jax.search.chunk_reset import chunk_reset
 from stepwiser_jax.search.policy import Policy
 from stepwiser_jax.tasks.task import Problem
@@ -45,3 +47,18 @@ def test_rejected_chunks_are_drawn_again_and_the_best_stays_when_all_fail(smollm
 def test_a_policy_that_never_stops_is_truncated(tiny):
     result, _ = search(tiny.tokenizer, [["<chunk></chunk>"]] * 99, max_tokens=10)
     assert (len(result.tokens), result.truncated) == (10, True)
+
+
+def test_accepted_chunks_are_never_prefilled_again(tiny, mesh):
+    """The policy writes tags and ones at random, and the judge rejects every first attempt."""
+    sampler, (close,) = Sampler(tiny, mesh, SamplerConfig(page_size=4)), tiny.tokenizer.encode(CLOSE)
+    policy = Policy(sampler, "{{ problem }}")
+
+    def reply(prompts, seed, temperature):
+        return [Reply(key[-1] > 0, 0.5, "", None) for key in prompts]
+
+    judge = types.SimpleNamespace(prompt=lambda _, steps: [0], reply=reply, longest_prompt=9)
+    sampling = Sampling(temperature=50, choices=(close, *tiny.tokenizer.encode("<chunk>1")))
+    [result] = chunk_reset(policy, judge, [Problem("the cat", "1")], sampling, 60, attempts=3)
+    assert sum(len(tried) > 1 for tried in result.rounds) > 3
+    assert sampler.counts.prefilled == len(result.prompt) - 1

@@ -1,0 +1,48 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stepwiser_jax.sampling.dispatch import Dispatcher
+from stepwiser_jax.sampling.requests import Request
+from stepwiser_jax.sampling.scheduler import Row, Scheduler
+
+
+def rollouts(solutions, cuts=(17, 9), each=3):
+    """Solutions share their first page, as prompts share an instruction."""
+    for solution in range(solutions):
+        tokens = [0] * 4 + [solution + 1] * 13
+        for cut in cuts:
+            for index in range(each):
+                yield Row(Request((solution, cut, index), tokens[:cut], 4), 0, tokens[:cut])
+
+
+def solutions_in(replica):
+    return [row.request.id[0] for row in [*replica.running, *replica.waiting]]
+
+
+def test_a_solution_stays_with_the_replica_that_prefilled_it():
+    replicas = [Scheduler(4, 99, 4) for _ in range(3)]
+    setups = Dispatcher(replicas, rollouts(9)).fill()
+    assert [set(solutions_in(replica)) for replica in replicas] == [{0}, {1}, {2}]
+    assert [
+        (len(replica.running), len(setup.prefills)) for replica, setup in zip(replicas, setups, strict=True)
+    ] == [(4, 4)] * 3
+
+
+def test_a_small_job_is_spread_over_the_replicas():
+    replicas = [Scheduler(64, 999, 4) for _ in range(2)]
+    Dispatcher(replicas, rollouts(4)).fill()
+    assert [len(replica.running) for replica in replicas] == [12, 12]
+
+
+@given(solutions=st.integers(0, 6), each=st.integers(1, 9), count=st.integers(1, 4), rows=st.integers(1, 8))
+def test_each_rollout_runs_once_and_no_row_is_idle_while_one_waits(solutions, each, count, rows):
+    replicas, ran = [Scheduler(rows, 999, 4) for _ in range(count)], []
+    dispatcher, total = Dispatcher(replicas, rollouts(solutions, each=each)), 2 * solutions * each
+    while len(ran) < total:
+        for replica, setup in zip(replicas, dispatcher.fill(), strict=True):
+            replica.settle(setup)
+        assert sum(len(replica.running) for replica in replicas) == min(count * rows, total - len(ran))
+        busy = next(replica for replica in replicas if replica.running)
+        ran.append(busy.running[0].request.id)
+        busy.retire(busy.running[0])
+    assert len(set(ran)) == total
