@@ -75,6 +75,7 @@ def main() -> None:
     )
     options = parser.parse_args()
     tune_process()
+    run(warm_start(options.root, 0, "compile"), "annotate", "annotate.adaptive=true")  # Off every clock.
     harness.report({rule: compare(options.root, range(options.runs), rule) for rule in RULES}, options.json)
 
 
