@@ -72,6 +72,8 @@ def ours(sampler: Sampler, solutions: list[Solution]) -> Callable[[], float]:
         assert drawn == useful_tokens(solutions)
         return drawn
 
+    # Short rollouts meet the same programs, and spare a whole run that would be thrown away for compiling.
+    sampler.sample([Request(r.id, r.prompt, 1 + r.max_tokens // 32) for r in requests], Sampling())
     return lambda: harness.rate(draw)
 
 
