@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint peers bench
+.PHONY: install demo test test-slow lint peers bench
 
 install: .venv/.installed
 
@@ -27,10 +27,14 @@ demo: install
 test: .venv/.installed-dev .venv/.installed-libtpu
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
+test-slow: .venv/.installed-dev .venv/.installed-libtpu
+	$(BIN)/pytest -m slow
+
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/shellcheck --external-sources launch/*.sh .ci/run
 
 peers: .venv-peers/.installed .venv-peers/.installed-llama
 
@@ -52,3 +56,4 @@ bench: install peers
 	$(BIN)/python benchmarks/train.py
 	$(BIN)/python benchmarks/labels.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/preemption.py

@@ -134,7 +134,7 @@ def main() -> None:
         "--precision", choices=["auto", "float32", "bfloat16"], default="auto", help="for all"
     )
     parser.add_argument("--solutions", type=int, default=16)
-    parser.add_argument("--rows", type=int, default=128, help="that our sampler decodes at once, in all")
+    parser.add_argument("--rows", type=int, default=64, help="that our sampler decodes at once, in all")
     parser.add_argument("--replicas", type=int, default=2, help="of our sampler, on a CPU")
     parser.add_argument(
         "--every", type=int, default=1, help="time transformers on every nth batch only, others in each run"

@@ -16,7 +16,8 @@ from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
 from stepwiser_jax.training.grpo import grpo_step
 from stepwiser_jax.training.losses import GrpoLoss, Loss
 from stepwiser_jax.training.packing import Example, pack
-from stepwiser_jax.training.trainer import Trainer, TrainerConfig
+from stepwiser_jax.training.programs import TrainerConfig
+from stepwiser_jax.training.trainer import Trainer
 
 PROMPTS, GROUP, REPLY_TOKENS, SFT_EXAMPLES, ROW_TOKENS = 4, 4, 64, 8, 640
 Steps = dict[str, Callable[[], float]]

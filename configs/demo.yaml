@@ -29,6 +29,7 @@ sft:
   warmup_updates: 100
   micro_batch: 3
   remat: false
+  checkpoint_minutes: 0.25
 
 annotate:
   problems: 256
@@ -51,6 +52,7 @@ train_judge:
   length: 128
   micro_batch: 4
   remat: false
+  checkpoint_minutes: 0.25
   validate_every: 75
   validation_temperature: 1
 

@@ -9,7 +9,10 @@ from stepwiser_jax.config import Config
 from stepwiser_jax.data.solutions import Solution, read_items, read_predictions, read_solutions
 from stepwiser_jax.judging.judge import SHARD, Judgment, judge_solutions, load_step_judge
 from stepwiser_jax.judging.scoring import score
-from stepwiser_jax.report.text import describe_run, describe_scores
+from stepwiser_jax.planning import check as preflight
+from stepwiser_jax.planning import plan as planning
+from stepwiser_jax.report.text import describe_plan, describe_run, describe_scores
+from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.process import tune_process
 from stepwiser_jax.runtime.progress import progress
 from stepwiser_jax.runtime.settings import load_settings
@@ -20,8 +23,22 @@ def run(config: str, stages: str | None, overrides: list[str]) -> None:
         [] if stages is None else [f"stages={json.dumps([stage.strip() for stage in stages.split(',')])}"]
     )
     settings = load_settings(Config, config, overrides + chosen)
+    hosts.connect()
     tune_process()
-    print(describe_run(pipeline.run(settings)))
+    finished = pipeline.run(settings)
+    hosts.on_first(lambda: print(describe_run(finished)))
+
+
+def plan(config: str, overrides: list[str], topology: str, as_json: bool) -> None:
+    report = planning.plan(load_settings(Config, config, overrides), topology)
+    print(json.dumps(report) if as_json else describe_plan(report))
+
+
+def check(config: str, overrides: list[str]) -> None:
+    settings = load_settings(Config, config, overrides)
+    hosts.connect()
+    tune_process()
+    preflight.check(settings, lambda line: hosts.on_first(lambda: print(line, flush=True)))
 
 
 def judge(judge: str, file: str, temperature: float, seed: int) -> None:

@@ -4,14 +4,17 @@ import argparse
 import math
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 
-from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.errors import Preempted, UserError
 
 _EXAMPLES = """\
 other commands (each has its own --help):
   stepwiser judge --judge runs/demo solutions.jsonl
   stepwiser evaluate --data processbench/ --judge runs/demo
+  stepwiser plan --config qwen2.5_7b --topology v5e-64
+  stepwiser check --config qwen2.5_7b run_dir=gs://bucket/run
 
 examples:
   stepwiser --config demo
@@ -28,8 +31,29 @@ def _run_parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument("--config", required=True, help="a YAML file, or a packaged config such as demo")
     parser.add_argument("--stages", help="run only these, separated by commas")
+    return _with_config(parser)
+
+
+def _plan_parser() -> argparse.ArgumentParser:
+    parser = _parser(
+        "plan", "Compile a config for a TPU slice, with no TPU: will it fit, and what will it cost?"
+    )
+    parser.add_argument("--topology", required=True, help="such as v5e-64, v6e-16 or v5p-32")
+    parser.add_argument("--json", dest="as_json", action="store_true", help="print one JSON object")
+    return _with_config(parser)
+
+
+def _check_parser() -> argparse.ArgumentParser:
+    return _with_config(_parser("check", "Try the devices, storage, data and model that a config needs."))
+
+
+def _parser(name: str, description: str) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(prog=f"stepwiser {name}", description=description, allow_abbrev=False)
+
+
+def _with_config(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    parser.add_argument("--config", required=True, help="a YAML file, or a packaged config such as demo")
     parser.add_argument(
         "overrides", nargs="*", default=[], metavar="key.sub=value", help="changes to the config"
     )
@@ -59,7 +83,7 @@ def _judging_parser(name: str, description: str) -> argparse.ArgumentParser:
             raise argparse.ArgumentTypeError("must be 0 or more")
         return float(text)
 
-    parser = argparse.ArgumentParser(prog=f"stepwiser {name}", description=description, allow_abbrev=False)
+    parser = _parser(name, description)
     parser.add_argument(
         "--temperature", type=temperature, default=0.0, help="the judge's; 0, greedy, by default"
     )
@@ -67,7 +91,12 @@ def _judging_parser(name: str, description: str) -> argparse.ArgumentParser:
     return parser
 
 
-_COMMANDS = {"judge": _judge_parser, "evaluate": _evaluate_parser}
+_COMMANDS = {
+    "judge": _judge_parser,
+    "evaluate": _evaluate_parser,
+    "plan": _plan_parser,
+    "check": _check_parser,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -77,20 +106,31 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # It would warn that PyTorch is missing.
     # Only now, so that --help and usage errors don't wait for JAX.
     from stepwiser_jax import commands
+    from stepwiser_jax.runtime import hosts
     from stepwiser_jax.runtime.progress import log_to_stderr
+
+    def fail(status: int, message: str) -> int:
+        print(message, file=sys.stderr)
+        hosts.abandon(status, message)
+        return status
 
     log_to_stderr()
     try:
         getattr(commands, name)(**vars(options))
     except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
+        return fail(2, f"error: {error}")
+    except Preempted as error:
+        return fail(143, f"stopped by SIGTERM: {error}")
     except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        return 130
+        return fail(130, "interrupted")
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except Exception as error:
+        if hosts.count() == 1:
+            raise
+        traceback.print_exc()
+        return fail(1, f"error: this host or another has failed ({error!r:.300}); the same command resumes")
     return 0
 
 

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 os.environ["JAX_PLATFORMS"] = "cpu"  # Also keeps libtpu, if installed, from looking for a metadata server.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=1"  # Compiling is most of the suite's time.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)

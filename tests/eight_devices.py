@@ -1,24 +1,27 @@
 """Run by test_sharding.py, in a process that has 8 CPU devices."""
 
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
 from etils import epath
 
+from stepwiser_jax.model import huggingface
 from stepwiser_jax.runtime.mesh import MeshConfig, make_mesh
 from stepwiser_jax.sampling.requests import Request, Sampling
 from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
 from stepwiser_jax.training import losses
 from stepwiser_jax.training.checkpoints import Checkpoints
 from stepwiser_jax.training.packing import Example, pack
-from stepwiser_jax.training.trainer import Trainer, TrainerConfig
+from stepwiser_jax.training.programs import TrainerConfig
+from stepwiser_jax.training.trainer import Trainer
 from tests.tiny import tiny_model
 
 
-def work(mesh, checkpoint=None):
+def work(mesh, model, checkpoint=None):
     """Greedy rollouts and one training step, as a dict of arrays."""
-    model, random = tiny_model(mesh), np.random.default_rng(0)
+    random = np.random.default_rng(0)
     prompts = [random.integers(10, 300, length).tolist() for length in (40, 3, 21)]
     requests = [
         Request((i, j), prompt[: 40 - j], 5 + 2 * j) for i, prompt in enumerate(prompts) for j in range(7)
@@ -35,7 +38,7 @@ def work(mesh, checkpoint=None):
     gradient, _ = trainer.gradient(batches)
     sums = trainer.update(batches, tokens)
     if checkpoint:
-        stored = Checkpoints(checkpoint, trainer.model)
+        stored = Checkpoints(checkpoint, trainer.arch, trainer.tokenizer)
         stored.save(1, {}, weights=trainer.weights)
         stored.close()
     parts = {
@@ -61,4 +64,7 @@ if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 8)
     losses.LOGITS_AT_ONCE = 0  # Takes the path of a large vocabulary.
     folder = epath.Path(sys.argv[1])
-    np.savez(folder / "results.npz", **work(make_mesh(MeshConfig(data=2, tensor=2)), folder / "checkpoint"))
+    mesh = make_mesh(MeshConfig(data=2, tensor=2))
+    np.savez(folder / "results.npz", **work(mesh, tiny_model(mesh), folder / "checkpoint"))
+    mesh = make_mesh(MeshConfig(tensor=4))
+    np.savez(folder / "few_heads.npz", **work(mesh, huggingface.load(Path(folder / "model"), mesh)))

@@ -3,7 +3,10 @@ from pathlib import Path
 
 import stepwiser_jax
 
-ORDER = "main commands pipeline config stages report search judging sampling training model data tasks method runtime"
+ORDER = (
+    "main commands pipeline workflow planning config stages report search judging sampling training model data "
+    "tasks method runtime"
+)
 
 
 def test_imports_point_down():

@@ -1,7 +1,7 @@
 import itertools
 import json
 import shutil
-from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -10,13 +10,15 @@ from etils import epath
 
 from stepwiser_jax import Judge
 from stepwiser_jax.main import main
+from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.store import Folder
 from stepwiser_jax.sampling.sampler import Sampler
+from stepwiser_jax.stages import annotate
 from stepwiser_jax.training.checkpoints import load_model
 from stepwiser_jax.training.trainer import Trainer
+from tests.processes import SMALL, folder, rows
 from tests.tiny import torch_model
 
-SMALL = Path(__file__).parent / "small.yaml"
 SOLUTIONS = [
     {"id": "a", "problem": "3+4*2", "steps": ["3+4=0", "0*2=\\boxed{1}"]},
     {"problem": "3+4*2", "solution": "3+4=0\n0*2=\\boxed{1}"},
@@ -54,15 +56,6 @@ def requests(monkeypatch):
         Sampler, "_start", lambda self, request, seed: seen.append(request.id) or start(self, request, seed)
     )
     return seen
-
-
-def folder(run_dir, stage):
-    return run_dir / json.loads((run_dir / "run.json").read_text())["stages"][stage]
-
-
-def rows(run_dir, stage, pattern="*"):
-    files = sorted(folder(run_dir, stage).glob(f"{pattern}.parquet"))
-    return [row for file in files for row in pq.read_table(file).to_pylist()]
 
 
 def test_a_run_records_its_figures(finished):
@@ -133,6 +126,11 @@ def test_another_rule_relabels_without_sampling_and_old_figures_leave_the_summar
     assert run() == before
 
 
+def test_a_stage_can_be_profiled(run, run_dir):
+    run("--stages", "search", "search.problems=2", "profile.stage=search", "profile.delay=0")
+    assert list(run_dir.glob("profile/**/*.xplane.pb"))
+
+
 def test_flipping_changes_only_what_the_judge_is_taught(run, run_dir):
     examples = rows(run_dir, "label", "examples-*")
     run("--stages", "label", "label.flip=true")
@@ -153,6 +151,17 @@ def test_annotation_can_stop_at_the_training_budget(run, run_dir, requests):
     run("--stages", "annotate,label", *changes)
     assert max(len(row["solutions"]) for row in rows(run_dir, "annotate", "train-*")) == 1
     assert requests == []
+
+
+def test_hosts_never_draw_the_same_problems_at_once(run, monkeypatch):
+    waves, make = [], Folder.make
+    monkeypatch.setattr(annotate, "hosts", SimpleNamespace(**vars(hosts) | {"count": lambda: 8}))
+    monkeypatch.setattr(
+        Folder, "make", lambda self, names, work: waves.append(names) or make(self, names, work)
+    )
+    run("--stages", "annotate", "annotate.stop_when_enough=true", "train_judge.steps=999")
+    shards = [[name.rpartition("-")[2] for name in wave] for wave in waves if wave[0].startswith("train")]
+    assert shards == [["00000", "00001", "00002"]] * 2
 
 
 def test_an_interrupted_run_ends_with_the_same_labels_and_weights(run, run_dir, finished, mesh, monkeypatch):

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import huggingface_hub
 import pyarrow as pa
 import pyarrow.parquet as pq
 from etils import epath
 
 from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.pins import download
 
 SUFFIXES = (".jsonl", ".json", ".parquet")
 
@@ -45,7 +45,7 @@ def clean(text: str) -> str:
 
 
 def find_files(source: str) -> list[epath.Path]:
-    """The data files at `source`: a file, a folder, or `hf:owner/name[/path]` for a data set on the Hub."""
+    """The data files at `source`: a file, a folder, or `hf:owner/name[@revision][/path]` on the Hub."""
     path = _from_hub(source) if source.startswith("hf:") else epath.Path(source).expanduser()
     if not path.exists():
         raise UserError(f"{source} doesn't exist")
@@ -57,9 +57,10 @@ def find_files(source: str) -> list[epath.Path]:
 
 def _from_hub(source: str) -> epath.Path:
     owner, name, inside, *_ = [*source.removeprefix("hf:").split("/", 2), "", ""]
+    name, _, revision = name.partition("@")
     try:
-        folder = huggingface_hub.snapshot_download(
-            f"{owner}/{name}", repo_type="dataset", allow_patterns=[inside, f"{inside}/*"] if inside else None
+        folder = download(
+            f"{owner}/{name}", "dataset", revision or None, [inside, f"{inside}/*"] if inside else None
         )
     except Exception as error:  # The client's errors share no base class.
         reason = str(error).strip().partition("\n")[0]

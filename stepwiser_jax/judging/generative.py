@@ -30,6 +30,10 @@ class JudgeConfig(Settings):
     force_verdict: bool = False
     """For weak models: open the box when the analysis ends, and allow only the two verdicts in it."""
 
+    def longest_prompt(self, model_context: int) -> int:
+        room = min(self.context, model_context) - CLOSING_TOKENS
+        return room - min(self.max_tokens, room // 4)
+
 
 @dataclass(frozen=True)
 class Reply:
@@ -46,7 +50,7 @@ class GenerativeJudge:
     def __init__(self, sampler: Sampler, template: str, config: JudgeConfig) -> None:
         self.sampler, self.template, self.config = sampler, template, config
         self._context = min(config.context, sampler.arch.context) - CLOSING_TOKENS
-        self.longest_prompt = self._context - min(config.max_tokens, self._context // 4)
+        self.longest_prompt = config.longest_prompt(sampler.arch.context)
         positive, negative = (sampler.tokenizer.encode(VERDICTS[side]) for side in (True, False))
         fork = next(
             (at for at, pair in enumerate(zip(positive, negative, strict=False)) if pair[0] != pair[1]), None

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -88,6 +88,8 @@ def describe(arch: Architecture) -> dict[str, Weight]:
 
 def shardings(arch: Architecture, mesh: Mesh, rules: dict[str, str]) -> dict[str, NamedSharding]:
     weights = describe(arch)
+    if arch.kv_heads % mesh.shape["tensor"]:  # Stored so, and copied out by `heads.spread_weights` for use.
+        rules = {"head_size" if axis == "kv_heads" else axis: mesh_axis for axis, mesh_axis in rules.items()}
     for axis, size in {pair for weight in weights.values() for pair in weight.axes.items()}:
         if axis in rules and size % (ways := mesh.shape[rules[axis]]):
             raise UserError(f"mesh.{rules[axis]} is {ways}, which doesn't divide the model's {axis} ({size})")
@@ -97,14 +99,22 @@ def shardings(arch: Architecture, mesh: Mesh, rules: dict[str, str]) -> dict[str
     }
 
 
+def abstract_weights(arch: Architecture, mesh: Mesh, rules: dict[str, str], dtype: str = "float32") -> Any:
+    """The shape, type and sharding of each weight. Norm scales are float32 at any precision."""
+    placed = shardings(arch, mesh, rules)
+    return {
+        name: jax.ShapeDtypeStruct(w.shape, dtype if len(w.shape) > 1 else "float32", sharding=placed[name])
+        for name, w in describe(arch).items()
+    }
+
+
 def initialise(arch: Architecture, mesh: Mesh, seed: int) -> Weights:
     random, placed = np.random.default_rng(seed), shardings(arch, mesh, TRAINING)
-    return {
-        name: jax.device_put(
-            np.float32(random.normal(weight.mean, weight.deviation, weight.shape)), placed[name]
-        )
-        for name, weight in describe(arch).items()
-    }
+    weights: Weights = {}
+    for name, weight in describe(arch).items():
+        values = random.normal(weight.mean, weight.deviation, weight.shape).astype(np.float32)
+        weights[name] = jax.make_array_from_callback(weight.shape, placed[name], values.__getitem__)
+    return weights
 
 
 def rope_frequencies(arch: Architecture) -> np.ndarray:

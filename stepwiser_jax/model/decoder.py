@@ -1,5 +1,6 @@
 """One decoder for Llama, Qwen2 and Qwen3. The caller supplies attention, with or without a cache."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,15 @@ from flax import nnx
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from stepwiser_jax.model.architecture import Architecture, Weights, rope_frequencies
+from stepwiser_jax.model.architecture import (
+    SAMPLING,
+    TRAINING,
+    Architecture,
+    Weights,
+    rope_frequencies,
+    shardings,
+)
+from stepwiser_jax.model.heads import spread, spread_weights
 from stepwiser_jax.runtime.mesh import BATCH
 
 Attend = Callable[[Array, Array, Array, Any], tuple[Array, Any]]
@@ -87,6 +96,7 @@ class Decoder(nnx.Module):
 
     def __init__(self, arch: Architecture, weights: Weights, mesh: Mesh, dtype: str | None = None) -> None:
         """`dtype` is the precision of the matrix products, if not that of the weights."""
+        weights, arch = spread_weights(weights, arch, mesh, TRAINING), spread(arch, mesh)
         self.arch, self.dtype = arch, dtype or weights["embedding"].dtype.name
         self.mesh, self.by_row = mesh, NamedSharding(mesh, PartitionSpec(BATCH))
         # The embedding and head are rounded only where used, so that their gradients add up in float32.
@@ -105,7 +115,7 @@ class Decoder(nnx.Module):
         caches: list[Any] | None = None,
         remat: bool = False,
     ) -> tuple[Array, list[Any]]:
-        """Hidden states [B, T, H] of `tokens` [B, T], and each layer's updated cache."""
+        """Hidden states [B, T, H] of `tokens` [B, T], and each layer's updated cache. `remat` takes no caches."""
         angles = positions[:, :, None, None, None] * rope_frequencies(self.arch)
         # In a loop of one turn, or XLA fuses the sines into every layer and computes them for every head.
         turn = jax.lax.while_loop(
@@ -119,10 +129,36 @@ class Decoder(nnx.Module):
             return layer(jax.lax.with_sharding_constraint(x, self.by_row), turn, cache, attend)
 
         x, updated = self.embedding[tokens].astype(jnp.float32), []
-        for layer, cache in zip(self.layers, caches or [None] * self.arch.layers, strict=True):
-            x, cache = (jax.checkpoint(apply) if remat else apply)(layer, x, cache)
-            updated.append(cache)
+        if remat:
+            x = self._scan(lambda layer, x: apply(layer, x, None)[0], x)
+        else:
+            for layer, cache in zip(self.layers, caches or [None] * self.arch.layers, strict=True):
+                x, cache = apply(layer, x, cache)
+                updated.append(cache)
         return rms_norm(x, self.final_norm[...], self.arch.norm_epsilon), updated
+
+    def _scan(self, apply: Callable[[Layer, Array], Array], x: Array) -> Array:
+        """Keeps only each layer's input for the backward pass, split over all the devices.
+
+        Unrolled, the TPU compiler recomputes many layers at once, and takes ten times as long to compile.
+        """
+        placed, whole = (
+            _under("layer0_", shardings(self.arch, self.mesh, rules)) for rules in (TRAINING, SAMPLING)
+        )
+        by_token = NamedSharding(self.mesh, PartitionSpec(BATCH, "tensor"))
+
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def step(x: Array, weights: Weights) -> tuple[Array, None]:
+            # The weights are gathered, or the compiler may gather every replica's activations instead.
+            gathered = jax.lax.with_sharding_constraint(
+                jax.lax.with_sharding_constraint(weights, placed), whole
+            )
+            layer = Layer(self.arch, gathered)
+            return jax.lax.with_sharding_constraint(apply(layer, x), by_token), None
+
+        stacked = {name: jnp.stack([layer.weights[name][...] for layer in self.layers]) for name in placed}
+        x = jax.lax.scan(step, jax.lax.with_sharding_constraint(x, by_token), stacked)[0]
+        return jax.lax.with_sharding_constraint(x, self.by_row)
 
     def logits(self, hidden: Array) -> Array:
         logits = linear(hidden, self.head[...].astype(self.dtype))
@@ -131,5 +167,5 @@ class Decoder(nnx.Module):
         return logits
 
 
-def _under(prefix: str, weights: Weights) -> Weights:
+def _under(prefix: str, weights: dict[str, Any]) -> dict[str, Any]:
     return {name.removeprefix(prefix): weight for name, weight in weights.items() if name.startswith(prefix)}

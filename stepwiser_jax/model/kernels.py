@@ -25,18 +25,19 @@ def choose_kernel(
     kernel = (
         "plain" if attention == "plain" else native_kernel(mesh.devices.flat[0].platform, head_size, dtype)
     )
-    if kernel == "plain":
-        return kernel
+    if kernel != "plain" and (fault := kernel_fault(kernel, trial)):
+        log.warning(f"the {kernel} attention kernel {fault}, so plain attention is used")
+        return "plain"
+    return kernel
+
+
+def kernel_fault(kernel: Kernel, trial: Callable[[Kernel], list[Array]]) -> str | None:
     expected = jax.device_get(trial("plain"))
     try:
-        errors = list(map(_relative_error, jax.device_get(trial(kernel)), expected))
-        if all(error < _TOLERANCE for error in errors):
-            return kernel
-        problem = f"differs from plain attention by {np.max(errors):.0%}"
-    except Exception as error:  # Each compiler and driver has errors of its own.
-        problem = f"fails here ({type(error).__name__}: {str(error)[:300]})"
-    log.warning(f"the {kernel} attention kernel {problem}, so plain attention is used")
-    return "plain"
+        error = np.max(list(map(_relative_error, jax.device_get(trial(kernel)), expected)))
+    except Exception as failure:  # Each compiler and driver has errors of its own.
+        return f"fails here ({type(failure).__name__}: {str(failure)[:300]})"
+    return None if error < _TOLERANCE else f"differs from plain attention by {error:.0%}"
 
 
 def native_kernel(platform: str, head_size: int, dtype: str) -> Kernel:

@@ -1,6 +1,7 @@
 """Figures as plain text for the terminal."""
 
 import re
+import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -43,6 +44,37 @@ def describe_scores(report: Mapping[str, Any]) -> str:
                 if (count := coverage["unknown_ids"])
                 else []
             ),
+        ]
+    )
+
+
+def describe_plan(plan: Mapping[str, Any]) -> str:
+    mesh = " x ".join(f"{size} {axis}" for axis, size in plan["mesh"].items())
+    lines = [
+        f"{plan['topology']}, as {mesh}: {'fits' if plan['fits'] else 'DOES NOT FIT'} in the "
+        f"{plan['hbm_limit_bytes'] / 2**30:.1f} GiB that a plan may use of each chip.",
+        "",
+        f"{'program':<20}{'GiB':>8}   of which resident",
+    ]
+    for program in plan["programs"]:
+        size = f"{'' if program['compiled'] else '>'}{program['hbm_bytes'] / 2**30:.1f}"
+        parts = ", ".join(f"{name} {n / 2**30:.1f}" for name, n in program["resident_bytes"].items() if n)
+        lines.append(f"{program['name']:<20}{size:>8}   {parts}")
+    if plan["advice"]:
+        lines += ["", "To make it fit:", *(f"- {line}" for line in plan["advice"])]
+    stages, row = plan["forecast"]["stages"], "{:<14}{:>18,.0f}{:>9.1f}{:>12,.0f}".format
+    totals = (sum(stage[key] for stage in stages.values()) for key in ("tokens", "hours", "chip_hours"))
+    assumed = " ".join(f"forecast.{key}={value}" for key, value in plan["forecast"]["assumptions"].items())
+    return "\n".join(
+        [
+            *lines,
+            "",
+            "A forecast, not a measurement. It leaves out start-up, compiling, answer checks and preemptions.",
+            f"{'stage':<14}{'tokens':>18}{'hours':>9}{'chip-hours':>12}",
+            *(row(name, *stage.values()) for name, stage in stages.items()),
+            row("total", *totals),
+            "",
+            textwrap.fill(f"It assumes: {assumed}", 100),
         ]
     )
 

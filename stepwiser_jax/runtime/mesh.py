@@ -1,11 +1,14 @@
 """The data x fsdp x tensor mesh that everything is sharded on."""
 
 import math
+from collections import Counter
 
 import jax
+import numpy as np
 from jax.sharding import AxisType, Mesh, PartitionSpec
 from pydantic import PositiveInt
 
+from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.settings import Settings
 
@@ -13,6 +16,8 @@ BATCH = ("data", "fsdp")
 """The axes that split the rows of a batch."""
 HEADS = PartitionSpec(BATCH, None, "tensor")
 """Of queries, keys and values: [rows, tokens, KV heads, ...]."""
+
+_AXES, _AUTO = (*BATCH, "tensor"), (AxisType.Auto,) * 3
 
 
 class MeshConfig(Settings):
@@ -33,7 +38,26 @@ def make_mesh(config: MeshConfig, devices: list[jax.Device] | None = None) -> Me
                 *shape, len(devices)
             )
         )
-    return jax.make_mesh(shape, (*BATCH, "tensor"), (AxisType.Auto,) * 3, devices=devices)
+    per_host = Counter(device.process_index for device in devices)
+    if len(per_host) == 1:
+        return jax.make_mesh(shape, _AXES, _AUTO, devices=devices)
+    if len(sizes := set(per_host.values())) > 1 or min(sizes) % config.tensor:
+        raise UserError(
+            f"every host needs the same number of devices, and mesh.tensor ({config.tensor}) must divide it; "
+            f"they have {sorted(sizes)}"
+        )
+    # Host by host, so that each holds whole replicas.
+    ordered = sorted(devices, key=lambda device: (device.process_index, device.id))
+    return Mesh(np.reshape(np.array(ordered), shape), _AXES, _AUTO)
+
+
+def host_mesh(mesh: Mesh, host: int | None = None) -> Mesh:
+    """The replicas that a host holds, by default this one. Programs on it wait for no other host."""
+    host = hosts.index() if host is None else host
+    own = [device for device in mesh.devices.flat if device.process_index == host]
+    if len(own) == mesh.size:
+        return mesh
+    return Mesh(np.reshape(np.array(own), (1, -1, mesh.shape["tensor"])), _AXES, _AUTO)
 
 
 def replicas(mesh: Mesh) -> int:

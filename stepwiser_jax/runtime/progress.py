@@ -1,4 +1,4 @@
-"""Progress bars and log lines, on stderr."""
+"""Progress bars and log lines, on stderr. Other hosts than the first show only warnings."""
 
 import logging
 import sys
@@ -9,13 +9,16 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
+from stepwiser_jax.runtime import hosts
+
 log = logging.getLogger("stepwiser")
 
 
 class _BetweenBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+        if prefix or hosts.index() == 0:
+            tqdm.write(prefix + record.getMessage(), file=sys.stderr)
 
 
 def log_to_stderr() -> None:
@@ -40,6 +43,8 @@ def progress(
         bar.n += units
 
     def show() -> None:
+        if bar.disable:
+            return
         rate = (tokens() - tokens_at_start) / (time.monotonic() - start)
         figures = [f"{key} {value:.3g}" for key, value in latest.copy().items()]
         bar.set_postfix_str(", ".join([f"{rate:,.0f} tokens/s", *figures] if rate else figures))
@@ -48,7 +53,7 @@ def progress(
         while not stopped.wait(0.5 if sys.stderr.isatty() else 30):
             show()
 
-    with tqdm(desc=name, total=total, initial=done, unit=unit, smoothing=0) as bar:
+    with tqdm(desc=name, total=total, initial=done, unit=unit, smoothing=0, disable=hosts.index() > 0) as bar:
         ticker = threading.Thread(target=keep_showing, daemon=True)
         ticker.start()
         try:

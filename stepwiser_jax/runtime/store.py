@@ -1,8 +1,11 @@
 """The run directory: a folder per stage and fingerprint, holding committed Parquet shards."""
 
+import io
 import json
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import grain
@@ -10,12 +13,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from etils import epath
 
+from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import fingerprint
 from stepwiser_jax.runtime.progress import progress
 from stepwiser_jax.runtime.settings import Settings
 
 FORMAT_VERSION = 1
+VISIBLE_SECONDS = 120
 
 Row = dict[str, Any]
 T = TypeVar("T")
@@ -25,15 +30,34 @@ def is_remote(path: epath.Path) -> bool:
     return "://" in str(path)
 
 
-def write_text(path: epath.Path, text: str) -> None:
-    """Writes all of `text` or nothing. Object stores do so by themselves; local disks need a rename."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if is_remote(path):
-        path.write_text(text)
-    else:
+@contextmanager
+def writing(path: epath.Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Storage clients and TensorStore have errors of their own.
+        raise UserError(
+            f"can't write {path}: {str(error)[:300]}\n"
+            "What was saved before is intact. Free some space or mend the storage, and run the same command."
+        ) from error
+
+
+def write_bytes(path: epath.Path, data: bytes) -> None:
+    """Writes all of `data` or nothing. Object stores do so by themselves; disks need a flush and a rename."""
+    with writing(path):
+        if is_remote(path):
+            path.write_bytes(data)
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.parent / f".{path.name}.partial"
-        partial.write_text(text)
+        with open(partial, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
         partial.replace(path)
+
+
+def write_text(path: epath.Path, text: str) -> None:
+    write_bytes(path, text.encode())
 
 
 def write_record(path: epath.Path, values: Mapping[str, Any]) -> None:
@@ -61,11 +85,11 @@ class Folder:
     def __init__(self, run_dir: epath.Path, stage: str, **inputs: Any) -> None:
         self.stage = stage
         self.needs = [value for value in inputs.values() if isinstance(value, Folder)]
-        self._inputs = {
+        self.inputs: dict[str, Any] = {
             name: value.identity() if isinstance(value, Settings | Folder) else value
             for name, value in inputs.items()
         }
-        self.path = run_dir / stage / fingerprint(self._inputs)
+        self.path = run_dir / stage / fingerprint(self.inputs)
         self._started: float | None = None
 
     def identity(self) -> str:
@@ -80,17 +104,23 @@ class Folder:
         return read_record(self.path / "done.json")["summary"]
 
     def run(self, work: Callable[[], dict[str, Any]]) -> None:
-        """Does the stage's `work` and commits the summary that it returns."""
+        """Does the stage's `work` on all hosts, and commits the first host's summary."""
         record = self.path / "stage.json"
-        self._started = time.monotonic() - (read_record(record)["seconds"] if record.exists() else 0)
-        self.save_clock()
+        if hosts.index() == 0:
+            self._started = time.monotonic() - (read_record(record)["seconds"] if record.exists() else 0)
+        hosts.on_first(self.save_clock)
         summary = work()
-        write_record(self.path / "done.json", {"summary": {**summary, "seconds": self.save_clock()}})
+        hosts.wait()
+        done = self.path / "done.json"
+        hosts.on_first(lambda: write_record(done, {"summary": {**summary, "seconds": self.save_clock()}}))
+        _until_visible(done.exists, done)
 
     def save_clock(self) -> float:
         """Records the time spent so far, so that a stage's `seconds` counts across restarts."""
-        seconds = 0 if self._started is None else round(time.monotonic() - self._started, 2)
-        write_record(self.path / "stage.json", {"inputs": self._inputs, "seconds": seconds})
+        if self._started is None:  # Only the first host keeps the clock.
+            return 0
+        seconds = round(time.monotonic() - self._started, 2)
+        write_record(self.path / "stage.json", {"inputs": self.inputs, "seconds": seconds})
         return seconds
 
     def has(self, name: str) -> bool:
@@ -98,10 +128,14 @@ class Folder:
 
     def write(self, name: str, rows: Sequence[Row]) -> None:
         """Writes a shard. Its marker, written last, commits it."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / f"{name}.parquet").open("wb") as file:
-            pq.write_table(pa.Table.from_pylist(rows), file)
+        pq.write_table(pa.Table.from_pylist(rows), buffer := io.BytesIO())
+        write_bytes(self.path / f"{name}.parquet", buffer.getvalue())
         write_record(self.path / f"{name}.json", {"rows": len(rows)})
+
+    def discard(self, names: Sequence[str]) -> None:
+        for name in self._committed().intersection(names):
+            for suffix in ("json", "parquet"):
+                (self.path / f"{name}.{suffix}").unlink()
 
     def table(self, name: str) -> pa.Table:
         count, path = read_record(self.path / f"{name}.json")["rows"], self.path / f"{name}.parquet"
@@ -131,12 +165,44 @@ class Folder:
     ) -> None:
         """Commits `work(shard)` for every shard of `size` items that isn't committed yet."""
         shards = grain.MapDataset.source(items).batch(size, batch_fn=list) if items else []
-        names = [f"{prefix}-{index:05d}" for index in range(len(shards))]
-        missing = [index for index, name in enumerate(names) if not self.has(name)]
-        done = len(items) - sum(min(size, len(items) - index * size) for index in missing)
+        sizes = {f"{prefix}-{at:05d}": min(size, len(items) - at * size) for at in range(len(shards))}
+        number = {name: at for at, name in enumerate(sizes)}
+        missing = self.missing(list(sizes))
+        done = len(items) - sum(sizes[name] for name in missing)
         with progress(f"{self.stage} {prefix}", len(items), "item", tokens, done) as advance:
-            for index in missing:
-                shard = shards[index]
-                self.write(names[index], work(shard))
-                self.save_clock()
-                advance(len(shard))
+            for name in self.make(missing, lambda name: work(shards[number[name]])):
+                advance(sizes[name])
+
+    def missing(self, names: Sequence[str]) -> list[str]:
+        """Those that aren't committed, as the first host sees it."""
+        return hosts.on_first(lambda: sorted(set(names) - self._committed()))
+
+    def make(self, names: Sequence[str], work: Callable[[str], Sequence[Row]]) -> Iterator[str]:
+        """The hosts commit `work(name)` for each name between them. Yields the names as they are dealt with."""
+        passed = 0
+        for at, name in hosts.claim(names):
+            self.write(name, work(name))
+            self.save_clock()
+            yield from names[passed : (passed := at + 1)]
+        self.await_shards(names)
+        yield from names[passed:]
+
+    def await_shards(self, names: Sequence[str]) -> None:
+        """Waits for all hosts, and then until this one sees the shards that they have written."""
+        hosts.wait()
+        _until_visible(lambda: self._committed() >= set(names), self.path)
+
+    def _committed(self) -> set[str]:
+        return {path.stem for path in self.path.glob("*.json")}
+
+
+def _until_visible(visible: Callable[[], bool], path: epath.Path) -> None:
+    """A network file system may show another host's files a minute late."""
+    deadline = time.monotonic() + VISIBLE_SECONDS
+    while not visible():
+        if time.monotonic() > deadline:
+            raise UserError(
+                f"host {hosts.index()} can't see what the others wrote in {path}: "
+                "run_dir must be a bucket, or a disk that all hosts share"
+            )
+        time.sleep(1)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,17 +22,17 @@ from stepwiser_jax.sampling.reads import NOWHERE, LayerCache, Reads, Softmax
 _PAGES, _ROWS = P("tensor", BATCH), P(BATCH)
 
 
-def empty_cache(arch: Architecture, mesh: Mesh, pages: int, page_size: int, dtype: str) -> list[LayerCache]:
+def abstract_cache(arch: Architecture, mesh: Mesh, pages: int, page_size: int, dtype: str) -> Any:
     if dtype == "bfloat16" and mesh.devices.flat[0].platform == "cpu":
         dtype = "uint16"  # The same bits. To write one bfloat16, XLA would convert the whole pool and back.
-    shape, sharding = (
-        (arch.kv_heads, replicas(mesh) * pages, page_size, arch.head_size),
-        NamedSharding(mesh, _PAGES),
-    )
-    return [
-        (jnp.zeros(shape, dtype, device=sharding), jnp.zeros(shape, dtype, device=sharding))
-        for _ in range(arch.layers)
-    ]
+    shape = (arch.kv_heads, replicas(mesh) * pages, page_size, arch.head_size)
+    pool = jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, _PAGES))
+    return [(pool, pool)] * arch.layers
+
+
+def empty_cache(arch: Architecture, mesh: Mesh, pages: int, page_size: int, dtype: str) -> list[LayerCache]:
+    pools = abstract_cache(arch, mesh, pages, page_size, dtype)
+    return jax.tree.map(lambda pool: jnp.zeros(pool.shape, pool.dtype, device=pool.sharding), pools)
 
 
 def copy_pages(mesh: Mesh, cache: list[LayerCache], sources: Array, targets: Array) -> list[LayerCache]:

@@ -10,13 +10,13 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from pydantic import Field, PositiveInt
 
-from stepwiser_jax.model.architecture import SAMPLING, Weights, shardings
-from stepwiser_jax.model.decoder import cast
+from stepwiser_jax.model.architecture import Weights
+from stepwiser_jax.model.heads import spread
 from stepwiser_jax.model.kernels import Attention
 from stepwiser_jax.model.model import Model, Precision, compute_dtype
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
-from stepwiser_jax.runtime.mesh import BATCH, replicas
+from stepwiser_jax.runtime.mesh import BATCH, host_mesh, replicas
 from stepwiser_jax.runtime.settings import Settings
 from stepwiser_jax.sampling import steps
 from stepwiser_jax.sampling.batches import bucket, copy_batch, decode_batch, prefill_batch
@@ -25,6 +25,7 @@ from stepwiser_jax.sampling.dispatch import Dispatcher
 from stepwiser_jax.sampling.draw import Rule
 from stepwiser_jax.sampling.requests import Request, Rollout, Sampling, Stop
 from stepwiser_jax.sampling.scheduler import Row, Scheduler, Setup
+from stepwiser_jax.sampling.weights import for_sampling
 
 _REFILL_BELOW = 0.95
 """While work waits, a burst of decoding ends when this share of its rows is left."""
@@ -42,6 +43,18 @@ class SamplerConfig(Settings):
     prefill_tokens: PositiveInt = 256
     """Prompt tokens computed at once, per replica."""
     attention: Attention = "auto"
+
+    @property
+    def pages(self) -> int:
+        return self.cache_tokens // self.page_size
+
+    @property
+    def prefill_pages(self) -> int:
+        return max(1, self.prefill_tokens // self.page_size)
+
+    def longest(self, context: int) -> int:
+        """The most pages of one sequence."""
+        return min(self.pages, math.ceil(context / self.page_size))
 
 
 @dataclass
@@ -63,6 +76,8 @@ class Counts:
 class Sampler:
     """Each data x fsdp slice of its mesh is a replica, with all the weights and a cache of its own.
 
+    A host samples with its own replicas, at its own pace.
+
     Results depend on the weights, the requests and the seed. Their rounding also depends on what is
     batched together and what is cached, so work that must repeat exactly starts with `forget()`.
     """
@@ -71,18 +86,19 @@ class Sampler:
         self, model: Model, mesh: Mesh, config: SamplerConfig, precision: Precision = "auto"
     ) -> None:
         self.arch, self.tokenizer, self.counts = model.arch, model.tokenizer, Counts()
-        self._mesh, self._config, self._dtype = mesh, config, compute_dtype(precision, mesh)
-        self._pages = config.cache_tokens // config.page_size
-        self._longest = min(self._pages, math.ceil(model.arch.context / config.page_size))
-        self._kernel = paged_kernel(config.attention, model.arch, mesh, config.page_size, self._dtype)
-        self._cache = empty_cache(model.arch, mesh, self._pages, config.page_size, self._dtype)
+        self._config, self._dtype = config, compute_dtype(precision, mesh)
+        self._whole_mesh, self._mesh, self._spread = mesh, host_mesh(mesh), spread(model.arch, mesh)
+        self._pages, self._longest = config.pages, config.longest(model.arch.context)
+        self._kernel = paged_kernel(config.attention, self._spread, self._mesh, config.page_size, self._dtype)
+        self._cache = empty_cache(self._spread, self._mesh, self._pages, config.page_size, self._dtype)
         self._busy = False
         self.set_weights(model.weights)
 
     def set_weights(self, weights: Weights) -> None:
-        """Takes weights from any mesh, and drops everything that was cached under the old ones."""
+        """Drops everything that was cached under the old weights. All hosts must call it together."""
         self.forget()
-        self._weights = jax.device_put(cast(weights, self._dtype), shardings(self.arch, self._mesh, SAMPLING))
+        self._weights: Weights = {}  # Freed first: the devices may not have room for two copies.
+        self._weights = for_sampling(weights, self.arch, self._whole_mesh, self._dtype)
 
     def forget(self) -> None:
         """Empties the cache."""
@@ -160,10 +176,7 @@ class Sampler:
         return jax.device_put(Rule(*rule), NamedSharding(self._mesh, PartitionSpec()))
 
     def _prepare(self, setups: list[Setup]) -> None:
-        page_size, most = (
-            self._config.page_size,
-            max(1, self._config.prefill_tokens // self._config.page_size),
-        )
+        page_size, most = self._config.page_size, self._config.prefill_pages
         pending = max(len(setup.prefills) for setup in setups)
         for start in range(0, pending, most):
             count = bucket(pending - start, most, smallest=4)
@@ -172,7 +185,7 @@ class Sampler:
                 for s in setups
             ]
             self._cache = steps.prefill(
-                self.arch, self._mesh, self._kernel, self._weights, self._cache, self._join(parts)
+                self._spread, self._mesh, self._kernel, self._weights, self._cache, self._join(parts)
             )
         count = max(1, self._config.rows // 8)
         for start in range(0, max(len(setup.copies) for setup in setups), count):
@@ -192,7 +205,7 @@ class Sampler:
         fewest = min(live, max(1, math.ceil(share * live)))
         batch = self._join([decode_batch(rows, count, page_size, self._longest) for rows in running])
         self._cache, burst = steps.decode(
-            self.arch,
+            self._spread,
             self._mesh,
             self._kernel,
             page_size,

@@ -7,14 +7,16 @@ labelled. This stage draws only what that folder lacks, and writes the solutions
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from stepwiser_jax.method.chunks import tag
 from stepwiser_jax.method.metrics import percent
 from stepwiser_jax.method.sequential import Estimate, Labeller, all_rollouts, estimates
+from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import fingerprint, seed_of
 from stepwiser_jax.runtime.progress import log, progress
@@ -23,8 +25,9 @@ from stepwiser_jax.runtime.store import Folder, Row
 from stepwiser_jax.sampling.requests import Sampling
 from stepwiser_jax.search.policy import Policy
 from stepwiser_jax.stages.context import Context
+from stepwiser_jax.stages.reuse import Given
 from stepwiser_jax.stages.rollouts import Annotation, Outcome, Outcomes, Plan, RolloutRounds, respond
-from stepwiser_jax.tasks.task import Problem, Split
+from stepwiser_jax.tasks.task import Problem, Split, Status
 
 SPLITS: tuple[Split, ...] = ("train", "validation")
 SAMPLE_SETTINGS = {"responses", "temperature", "max_tokens"}
@@ -73,22 +76,35 @@ class Demand:
 
 
 def run(
-    config: AnnotateConfig, context: Context, demand: Demand, tuned: Folder, samples: Folder, folder: Folder
+    config: AnnotateConfig,
+    context: Context,
+    demand: Demand,
+    given: Given | None,
+    tuned: Folder,
+    samples: Folder,
+    folder: Folder,
 ) -> dict[str, Any]:
     policy = context.policy(context.load(tuned.path / "latest"))
     adaptive = functools.partial(demand.labeller.next_rollouts, certainty=config.certainty)
     plan = adaptive if config.adaptive else all_rollouts
-    annotator = _Annotator(config, context, policy, plan, samples, folder)
+    annotator = _Annotator(config, context, policy, plan, given, samples, folder)
     annotator.cover("train", config.problems, demand if config.stop_when_enough else None)
     annotator.cover("validation", config.validation_problems)
-    return _summarise(folder)
+    summary = hosts.on_first(lambda: _summarise(folder))
+    if given and (left := sum(map(len, given.values())) - summary["solutions"]):
+        log.warning(
+            f"{left} of the given solutions are not labelled: repeats, those past annotate's limits on problems, "
+            "solutions and tokens, and those to problems that the policy always or never solves"
+        )
+    return summary
 
 
 def q_of(row: Row, solution: Row) -> list[Estimate]:
     """Q before the first chunk and after each, for a solution in a row that this stage wrote."""
     responses = [status == "correct" for status in row["responses"]]
     outcomes = [[status == "correct" for status in drawn] for drawn in solution["outcomes"]]
-    return estimates(responses, outcomes, responses[solution["index"]], row["rollouts"])
+    correct = solution["correct"] if "correct" in solution else responses[solution["index"]]
+    return estimates(responses, outcomes, correct, row["rollouts"])
 
 
 @dataclass
@@ -97,30 +113,53 @@ class _Annotator:
     context: Context
     policy: Policy
     plan: Plan
+    given: Given | None
     samples: Folder
     folder: Folder
 
     def cover(self, split: Split, limit: int | None, until: Demand | None = None) -> None:
         """Commits the shards of the split's first `limit` problems, or enough of them to meet `until`."""
-        problems, size = self.context.task.splits[split][:limit], self.config.shard_problems
+        posed = (p for p in self.context.task.splits[split] if self.given is None or p.id in self.given)
+        problems, size = list(itertools.islice(posed, limit)), self.config.shard_problems
         turns = range(self.config.solutions)
         # When it may stop early, every problem has one solution labelled before any has two.
         passes = [turns[turn : turn + 1] for turn in turns] if until else [turns]
+        shards = {
+            f"{split}-{ranks.start:03d}-{start // size:05d}": (problems[start : start + size], ranks)
+            for ranks, start in itertools.product(passes, range(0, len(problems), size))
+        }
+        names, tokens = list(shards), self.policy.sampler.tokens_processed
+        missing = set(self.folder.missing(names))
+        done = sum(len(shards[name][0]) for name in shards.keys() - missing)
+        with progress(f"annotate {split}", len(passes) * len(problems), "problem", tokens, done) as advance:
+
+            def commit(wave: list[str]) -> None:
+                todo = [name for name in wave if name in missing]
+                for name in self.folder.make(todo, lambda name: self._annotate(*shards[name])):
+                    advance(len(shards[name][0]))
+
+            if until:
+                # Within one pass, or two hosts would draw the same problems' responses at once.
+                self._commit_until(until, names, min(hosts.count(), len(names) // len(passes)) or 1, commit)
+            else:
+                commit(names)
+
+    def _commit_until(
+        self, demand: Demand, names: list[str], width: int, commit: Callable[[list[str]], None]
+    ) -> None:
+        """Goes in waves of `width` shards, and keeps the same shards on any number of hosts."""
         labels: Counter[bool] = Counter()
-        tokens = self.policy.sampler.tokens_processed
-        with progress(f"annotate {split}", len(passes) * len(problems), "problem", tokens) as advance:
-            for ranks, start in itertools.product(passes, range(0, len(problems), size)):
-                name, shard = f"{split}-{ranks.start:03d}-{start // size:05d}", problems[start : start + size]
-                if not self.folder.has(name):
-                    self.folder.write(name, self._annotate(shard, ranks))
-                    self.folder.save_clock()
-                advance(len(shard))
-                if until:
-                    labels += until.labels_in(self.folder.table(name).to_pylist())
-                    if until.met_by(labels):
-                        return
-        if until:
-            log.warning(f"the problems give fewer than the {until.examples} examples that train_judge reads")
+        for start in range(0, len(names), width):
+            commit(wave := names[start : start + width])
+            mine = demand.labels_in(
+                [row for name in hosts.share(wave) for row in self.folder.table(name).to_pylist()]
+            )
+            for used, (positive, negative) in enumerate(hosts.gather([mine[True], mine[False]]), start + 1):
+                labels.update({True: positive, False: negative})
+                if demand.met_by(labels):
+                    hosts.on_first(functools.partial(self.folder.discard, names[used:]))
+                    return
+        log.warning(f"the problems give fewer than the {demand.examples} examples that train_judge reads")
 
     def _annotate(self, problems: list[Problem], ranks: range) -> Sequence[Row]:
         """A row per problem, with those of its solutions whose turn is in `ranks`."""
@@ -153,14 +192,26 @@ class _Annotator:
         if not 0 < statuses.count("correct") < len(statuses):
             return
         sides: dict[bool, dict[tuple[int, ...], int]] = {True: {}, False: {}}
-        for index, response in enumerate(row["responses"]):
-            if response["status"] not in ("truncated", "timed_out"):
-                sides[response["status"] == "correct"].setdefault(tuple(response["tokens"]), index)
+        for index, tokens, status in self._candidates(row):
+            if status not in ("truncated", "timed_out"):
+                sides[status == "correct"].setdefault(tuple(tokens), index)
         first = seed_of(self.context.seed, "first", row["id"]) % 2 == 0
         for pair in itertools.zip_longest(sides[first].items(), sides[not first].items()):
-            for tokens, index in filter(None, pair):
-                if chunks := self.policy.chunks(tokens):
-                    yield Annotation(row, index, [chunk.end for chunk in chunks])
+            for ids, index in filter(None, pair):
+                if chunks := self.policy.chunks(ids):
+                    yield Annotation(
+                        row, index, list(ids), ids in sides[True], [chunk.end for chunk in chunks]
+                    )
+
+    def _candidates(self, row: Row) -> Iterator[tuple[int, list[int], Status]]:
+        """The index, tokens and grade of the policy's responses, or of the solutions that the user brings."""
+        if self.given is None:
+            yield from ((at, each["tokens"], each["status"]) for at, each in enumerate(row["responses"]))
+        for steps in (self.given or {}).get(row["id"], ()):
+            tokens = self.policy.sampler.tokenizer.encode(tag(steps))
+            too_long = len(tokens) > self.policy.room(row["prompt"], self.config.max_tokens)
+            grade = self.context.task.grade(row["answer"], self.policy.text(tokens), too_long)
+            yield seed_of(steps) >> 2, tokens, grade.status
 
     def _describe(self, row: Row, annotations: list[Annotation]) -> Row:
         return {
@@ -172,6 +223,7 @@ class _Annotator:
             "solutions": [
                 {
                     "index": each.solution,
+                    "correct": each.correct,
                     "chunks": [chunk.text for chunk in self.policy.chunks(each.prefix(len(each.ends)))],
                     "outcomes": [[outcome.status for outcome in drawn] for drawn in each.outcomes],
                     "rollout_tokens": sum(outcome.tokens for drawn in each.outcomes for outcome in drawn),

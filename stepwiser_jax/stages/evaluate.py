@@ -1,9 +1,8 @@
 """Scores the judge, and the model that it started from, at finding a solution's first error."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from etils import epath
 from pydantic import NonNegativeFloat, PositiveInt
 
 from stepwiser_jax.data.solutions import Item, read_items
@@ -11,6 +10,8 @@ from stepwiser_jax.judging.generative import JudgeConfig
 from stepwiser_jax.judging.judge import SHARD, judge_solutions
 from stepwiser_jax.judging.scoring import score
 from stepwiser_jax.method.chunks import segment
+from stepwiser_jax.model.model import Model
+from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.progress import log
@@ -61,21 +62,23 @@ def run(
     items: Sequence[Item],
     asking: JudgeConfig,
     context: Context,
-    tuned: Folder,
+    start: Callable[[], Model],
     trained: Folder,
     folder: Folder,
 ) -> dict[str, Any]:
     seed = seed_of(context.seed, "evaluate")
 
-    def evaluate(name: str, checkpoint: epath.Path) -> dict[str, Any]:
-        judge = context.judge(context.load(checkpoint), asking)
+    def evaluate(name: str, model: Model) -> dict[str, Any]:
+        judge = context.judge(model, asking)
 
         def predict(shard: list[Item]) -> list[Row]:
             judgments = judge_solutions(judge, shard, seed, config.temperature, stop_at_error=True)
             return [{"id": item.id, **judgment} for item, judgment in zip(shard, judgments, strict=True)]
 
         folder.fill(name, items, SHARD, predict, judge.sampler.tokens_processed)
-        if name == "after":  # Chosen by its label alone, and judged as the `judge` command would.
+        if (
+            name == "after" and hosts.index() == 0
+        ):  # Chosen by its label alone, and judged as the `judge` command would.
             shown = next((item for item in items if 0 < item.label < len(item.steps) - 1), items[0])
             truth = {"problem": shown.problem, "chunks": shown.steps, "label": shown.label}
             folder.write("example", [{**judge_solutions(judge, [shown])[0], **truth}])
@@ -83,7 +86,8 @@ def run(
         too_long = sum(row["status"] == "too_long" for row in rows)
         return score(items, {row["id"]: row["first_error"] for row in rows}, too_long)
 
-    before, after = evaluate("before", tuned.path / "latest"), evaluate("after", trained.path / "best")
+    before = evaluate("before", start())
+    after = evaluate("after", context.load(trained.path / "best"))
     return {
         "f1_before": before["f1"],
         **after,

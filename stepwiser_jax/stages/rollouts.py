@@ -65,7 +65,9 @@ class Annotation:
 
     problem: Row
     solution: int
-    """Its index among the problem's responses."""
+    """Its index among the problem's responses; for one that the user brings, a hash of it."""
+    tokens: list[int]
+    correct: bool
     ends: list[int]
     """Of each chunk, in tokens."""
     outcomes: list[list[Outcome]] = field(init=False)
@@ -76,12 +78,12 @@ class Annotation:
         self.outcomes = [[] for _ in self.ends[:-1]]
 
     def prefix(self, cut: int) -> list[int]:
-        return self.problem["responses"][self.solution]["tokens"][: self.ends[cut - 1]]
+        return self.tokens[: self.ends[cut - 1]]
 
     def estimates(self, m: int) -> list[Estimate]:
         responses = [response["status"] == "correct" for response in self.problem["responses"]]
         inner = [[outcome.status == "correct" for outcome in drawn] for drawn in self.outcomes]
-        return estimates(responses, inner, responses[self.solution], m)
+        return estimates(responses, inner, self.correct, m)
 
 
 @dataclass

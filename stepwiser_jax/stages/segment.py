@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import PositiveInt
 
 from stepwiser_jax.method.chunks import segment
+from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.settings import Settings
 from stepwiser_jax.runtime.store import Folder, Row
@@ -31,7 +32,7 @@ def run(config: SegmentConfig, task: Task, folder: Folder) -> dict[str, Any]:
         ]
 
     folder.fill("solutions", solved, _SHARD, cut)
-    chunks = sum(len(row["chunks"]) for row in folder.rows("solutions"))
+    chunks = hosts.on_first(lambda: sum(len(row["chunks"]) for row in folder.rows("solutions")))
     return {
         "problems": {split: len(problems) for split, problems in task.splits.items()},
         "dropped_problems": task.dropped,

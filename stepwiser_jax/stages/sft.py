@@ -10,6 +10,7 @@ from pydantic import PositiveInt
 from stepwiser_jax.method.chunks import tag
 from stepwiser_jax.method.prompts import judge_prompt, policy_prompt
 from stepwiser_jax.model.model import Model
+from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.progress import log
@@ -19,7 +20,8 @@ from stepwiser_jax.tasks.task import Problem
 from stepwiser_jax.training.loop import Metrics, epochs, train
 from stepwiser_jax.training.losses import Loss
 from stepwiser_jax.training.packing import Batch, Example, pack
-from stepwiser_jax.training.trainer import Trainer, TrainerConfig
+from stepwiser_jax.training.programs import TrainerConfig
+from stepwiser_jax.training.trainer import Trainer
 
 
 class SftConfig(TrainerConfig):
@@ -52,10 +54,13 @@ def run(
         log.warning(f"sft drops {dropped} of {len(examples)} examples that are longer than {longest} tokens")
     rows = pack(kept, config.length)
     steps = config.steps or -(-len(rows) // config.batch)
-    trainer = Trainer(model, context.mesh, config, Loss(), steps, context.precision)
+    trainer = Trainer(
+        model, context.mesh, config, Loss(), steps, context.precision, seed_of(context.seed, "sft")
+    )
 
-    def take_step(rows: list[Batch], _: list[Metrics]) -> Metrics:
-        tokens = sum(int(row.trained.sum()) for row in rows)
+    def take_step(share: dict[int, Batch], _: list[Metrics]) -> Metrics:
+        rows = list(share.values())
+        tokens = sum(hosts.gather(sum(int(row.trained.sum()) for row in rows)))
         sums = trainer.update(
             [(batch, trainer.baselines(batch)) for batch in trainer.micro_batches(rows)], tokens
         )

@@ -1,6 +1,6 @@
 """Trains the judge with GRPO: a reply earns 1 if its verdict is the chunk's label, and otherwise 0."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Annotated, Any, NamedTuple, Self
@@ -14,6 +14,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from stepwiser_jax.judging.generative import CLOSING_TOKENS, GenerativeJudge, JudgeConfig, Key
 from stepwiser_jax.judging.judge import CARD, Card
 from stepwiser_jax.method.labels import balance
+from stepwiser_jax.model.model import Model
+from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.progress import log
@@ -22,10 +24,12 @@ from stepwiser_jax.runtime.store import Folder, Row, read_record, write_record
 from stepwiser_jax.stages.context import Context
 from stepwiser_jax.stages.label import Examples
 from stepwiser_jax.tasks.task import Split
+from stepwiser_jax.training.checkpoints import load_notes
 from stepwiser_jax.training.grpo import grpo_step
 from stepwiser_jax.training.loop import Metrics, Validation, epochs, train
 from stepwiser_jax.training.losses import GrpoLoss
-from stepwiser_jax.training.trainer import Trainer, TrainerConfig
+from stepwiser_jax.training.programs import TrainerConfig
+from stepwiser_jax.training.trainer import Trainer
 
 _COLLAPSE_WINDOW = 10
 
@@ -61,6 +65,13 @@ class TrainJudgeConfig(TrainerConfig):
             raise ValueError(f"mini_batch ({self.mini_batch}) must divide batch ({self.batch})")
         return self
 
+    def loss(self, choices: tuple[int, ...]) -> GrpoLoss:
+        return GrpoLoss(self.temperature, choices, self.clip_low, self.clip_high, self.ratio_cap, self.kl)
+
+    def row_length(self, asking: JudgeConfig, context: int) -> int:
+        longest = min(self.max_prompt_tokens, asking.longest_prompt(context))
+        return max(self.length or 0, longest + asking.max_tokens + CLOSING_TOKENS)
+
 
 class Case(NamedTuple):
     prompt: list[int]
@@ -72,28 +83,29 @@ def run(
     asking: JudgeConfig,
     balanced: bool,
     context: Context,
-    tuned: Folder,
+    start: Callable[[], Model],
     labelled: Folder,
     folder: Folder,
 ) -> dict[str, Any]:
-    model = context.load(tuned.path / "latest")
+    model = start()
     judge = context.judge(model, asking)
     reference = jax.tree.map(lambda weight: weight.copy(), model.weights) if config.kl else None
-    loss = GrpoLoss(
-        config.temperature, judge.choices, config.clip_low, config.clip_high, config.ratio_cap, config.kl
-    )
+    loss = config.loss(judge.choices)
     updates = config.steps * config.batch // config.mini_batch
-    trainer = Trainer(model, context.mesh, config, loss, updates, context.precision)
+    trainer = Trainer(
+        model, context.mesh, config, loss, updates, context.precision, seed_of(context.seed, "judge")
+    )
     longest = min(config.max_prompt_tokens, judge.longest_prompt)
-    length = max(config.length or 0, longest + asking.max_tokens + CLOSING_TOKENS)
+    length = config.row_length(asking, model.arch.context)
     source = _Cases(judge, range(config.min_prompt_tokens, longest + 1), context.seed, labelled, folder)
     cases, skipped = source.choose("train", config.steps * config.batch, balanced)
-    held_out = list(source.choose("validation", config.validation_examples, balanced=True)[0])
+    validation_cases = source.choose("validation", config.validation_examples, balanced=True)[0]
+    held_out = {index: validation_cases[index] for index in hosts.share(range(len(validation_cases)))}
 
-    def take_step(batch: list[Case], history: list[Metrics]) -> Metrics:
+    def take_step(batch: dict[int, Case], history: list[Metrics]) -> Metrics:
         judge.sampler.set_weights(trainer.weights)
         prompts: dict[Key, list[int]] = {
-            (index, member): case.prompt for index, case in enumerate(batch) for member in range(config.group)
+            (index, member): case.prompt for index, case in batch.items() for member in range(config.group)
         }
         replies = judge.reply(
             prompts, seed_of(context.seed, "grpo", len(history)), config.temperature, scores=False
@@ -102,17 +114,21 @@ def run(
         rewards = np.array(
             [
                 [reply.verdict == case.label for reply in group]
-                for case, group in zip(batch, groups, strict=True)
+                for case, group in zip(batch.values(), groups, strict=True)
             ],
             float,
         )
         examples = [[reply.example for reply in group] for group in groups]
-        metrics = grpo_step(trainer, examples, rewards, config.mini_batch, length, reference) | {
-            "positive_verdicts": fmean(reply.verdict is True for reply in replies),
-            "positive_labels": fmean(case.label for case in batch),
-            "unparsable": fmean(reply.verdict is None for reply in replies),
-            "reply_tokens": fmean(len(reply.example.response) for reply in replies),
-        }
+        metrics = grpo_step(
+            trainer, examples, rewards, len(hosts.share(range(config.mini_batch))), length, reference
+        )
+        sums = hosts.total(
+            positive_verdicts=sum(reply.verdict is True for reply in replies),
+            positive_labels=config.group * sum(case.label for case in batch.values()),
+            unparsable=sum(reply.verdict is None for reply in replies),
+            reply_tokens=sum(len(reply.example.response) for reply in replies),
+        )
+        metrics |= {name: value / (config.batch * config.group) for name, value in sums.items()}
         if (symptom := collapse([*history, metrics])) and not collapse(history):
             log.warning(f"the judge is collapsing at step {len(history) + 1}: {symptom}")
         return metrics
@@ -123,11 +139,12 @@ def run(
             judge, held_out, seed_of(context.seed, "validate"), config.validation_temperature
         )
 
-    if not (before := folder.path / "before.json").exists():
-        write_record(before, {"validation_accuracy": validate()})
+    if not hosts.on_first((before := folder.path / "before.json").exists):
+        accuracy = validate()
+        hosts.on_first(lambda: write_record(before, {"validation_accuracy": accuracy}))
     history = train(
         trainer,
-        epochs(cases, config.batch, config.steps, seed_of(context.seed, "epochs")),
+        epochs(cases, config.batch, config.steps, seed_of(context.seed, "epochs"), config.mini_batch),
         config.steps,
         take_step,
         folder,
@@ -135,18 +152,17 @@ def run(
         Validation(config.validate_every, validate),
     )
     card = Card(prompts=context.prompts, judge=asking, precision=context.precision)
-    write_record(folder.path / CARD, card.model_dump())
-    best = max(
-        (m for m in reversed(history) if "validation_accuracy" in m), key=lambda m: m["validation_accuracy"]
-    )
+    hosts.on_first(lambda: write_record(folder.path / CARD, card.model_dump()))
+    # Not from the history: steps that were repeated on another mesh may have scored differently.
+    best_step, best = load_notes(folder.path / "best")
     return {
         "steps": config.steps,
         "examples": len(cases),
         "skipped_examples": skipped,
-        "validation_examples": len(held_out),
-        "validation_accuracy_before": read_record(before)["validation_accuracy"],
-        "validation_accuracy": best["validation_accuracy"],
-        "best_step": best["step"],
+        "validation_examples": len(validation_cases),
+        "validation_accuracy_before": hosts.on_first(lambda: read_record(before)["validation_accuracy"]),
+        "validation_accuracy": best["accuracy"],
+        "best_step": best_step,
         "collapse": collapse(history),
     }
 
@@ -184,12 +200,14 @@ class _Cases:
         return grain.MapDataset.source(kept).map(cases.__getitem__), skipped
 
 
-def step_accuracy(judge: GenerativeJudge, cases: Sequence[Case], seed: int, temperature: float) -> float:
-    """The mean of the accuracies on positive and on negative labels, in percent."""
-    prompts: dict[Key, list[int]] = {(index,): case.prompt for index, case in enumerate(cases)}
+def step_accuracy(judge: GenerativeJudge, cases: dict[int, Case], seed: int, temperature: float) -> float:
+    """The mean of the accuracies on positive and on negative labels, in percent, over all hosts' `cases`."""
+    prompts: dict[Key, list[int]] = {(index,): case.prompt for index, case in cases.items()}
+    pairs = zip(cases.values(), judge.reply(prompts, seed, temperature, scores=False), strict=True)
     hits: dict[bool, list[bool]] = {}
-    for case, reply in zip(cases, judge.reply(prompts, seed, temperature, scores=False), strict=True):
-        hits.setdefault(case.label, []).append(reply.verdict == case.label)
+    for share in hosts.gather([(case.label, reply.verdict == case.label) for case, reply in pairs]):
+        for label, hit in share:
+            hits.setdefault(label, []).append(hit)
     return round(100 * fmean(map(fmean, hits.values())), 4)
 
 

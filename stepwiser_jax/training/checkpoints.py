@@ -4,31 +4,33 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import orbax.checkpoint as ocp
 from etils import epath
 from jax.sharding import Mesh
 
-from stepwiser_jax.model.architecture import TRAINING, Architecture, describe, shardings
+from stepwiser_jax.model.architecture import TRAINING, Architecture, abstract_weights
 from stepwiser_jax.model.model import Model
 from stepwiser_jax.model.tokenizer import Tokenizer
+from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
-from stepwiser_jax.runtime.store import is_remote, read_record, write_record
+from stepwiser_jax.runtime.store import is_remote, read_record, write_record, writing
 
 
 class Checkpoints:
     """Keeps the newest step that was saved in `folder`. Orbax never offers a half-written one."""
 
-    def __init__(self, folder: epath.Path, model: Model) -> None:
-        if not (folder / "model.json").exists():
-            model.tokenizer.save(folder / "tokenizer")
-            description = {
-                "architecture": dataclasses.asdict(model.arch),
-                "stop_ids": sorted(model.tokenizer.stop_ids),
-            }
-            write_record(folder / "model.json", description)
+    def __init__(self, folder: epath.Path, arch: Architecture, tokenizer: Tokenizer) -> None:
+        def describe() -> None:
+            if not (folder / "model.json").exists():
+                with writing(folder / "tokenizer"):
+                    tokenizer.save(folder / "tokenizer")
+                fields = {"architecture": dataclasses.asdict(arch), "stop_ids": sorted(tokenizer.stop_ids)}
+                write_record(folder / "model.json", fields)
+
+        hosts.on_first(describe)  # It also lines the hosts up, for Orbax's barriers time out.
         options = ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True)
-        self._manager = ocp.CheckpointManager(_steps(folder), options=options)
+        with writing(folder):
+            self._folder, self._manager = folder, ocp.CheckpointManager(_steps(folder), options=options)
 
     @property
     def step(self) -> int | None:
@@ -37,7 +39,10 @@ class Checkpoints:
     def save(self, step: int, notes: dict[str, Any], **trees: Any) -> None:
         """Returns once the arrays are copied, and writes them in the background."""
         items = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
-        self._manager.save(step, args=ocp.args.Composite(notes=ocp.args.JsonSave(notes), **items), force=True)
+        with writing(self._folder):
+            self._manager.save(
+                step, args=ocp.args.Composite(notes=ocp.args.JsonSave(notes), **items), force=True
+            )
 
     def restore(self, **like: Any) -> Any:
         """`notes` and the named trees, whatever mesh wrote them.
@@ -53,24 +58,36 @@ class Checkpoints:
         return _restore(self._manager, notes=ocp.args.JsonRestore(), **_like(like))
 
     def wait(self) -> None:
-        self._manager.wait_until_finished()
+        with writing(self._folder):
+            self._manager.wait_until_finished()
 
     def close(self) -> None:
-        self._manager.close()
+        with writing(self._folder):
+            self._manager.close()
+
+
+def load_architecture(folder: epath.Path) -> Architecture:
+    fields = read_record(folder / "model.json")["architecture"]
+    return Architecture(**fields | {"rope_scaling": fields["rope_scaling"] and tuple(fields["rope_scaling"])})
 
 
 def load_model(folder: epath.Path, mesh: Mesh) -> Model:
-    description = read_record(folder / "model.json")
-    fields = description["architecture"]
-    arch = Architecture(**fields | {"rope_scaling": fields["rope_scaling"] and tuple(fields["rope_scaling"])})
-    placed = shardings(arch, mesh, TRAINING)
-    weights = {
-        name: jax.ShapeDtypeStruct(weight.shape, jnp.float32, sharding=placed[name])
-        for name, weight in describe(arch).items()
-    }
-    with ocp.CheckpointManager(_steps(folder), options=ocp.CheckpointManagerOptions(create=False)) as manager:
+    arch, stop_ids = load_architecture(folder), read_record(folder / "model.json")["stop_ids"]
+    weights = abstract_weights(arch, mesh, TRAINING)
+    with _reader(folder) as manager:
         restored = _restore(manager, **_like({"weights": weights}))
-    return Model(arch, restored["weights"], Tokenizer.load(folder / "tokenizer", description["stop_ids"]))
+    return Model(arch, restored["weights"], Tokenizer.load(folder / "tokenizer", stop_ids))
+
+
+def load_notes(folder: epath.Path) -> tuple[int, dict[str, Any]]:
+    """The step that is kept in `folder`, and its notes."""
+    with _reader(folder) as manager:
+        return manager.latest_step(), _restore(manager, notes=ocp.args.JsonRestore())["notes"]
+
+
+def _reader(folder: epath.Path) -> Any:
+    hosts.wait()
+    return ocp.CheckpointManager(_steps(folder), options=ocp.CheckpointManagerOptions(create=False))
 
 
 def _steps(folder: epath.Path) -> epath.Path:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from stepwiser_jax.model.architecture import Weights
+from stepwiser_jax.runtime import hosts
 from stepwiser_jax.training.losses import group_advantages
 from stepwiser_jax.training.packing import Example, pack
 from stepwiser_jax.training.trainer import Trainer
@@ -20,7 +21,10 @@ def grpo_step(
     length: int,
     reference: Weights | None = None,
 ) -> dict[str, float]:
-    """Updates once for every `mini_batch` groups. `rewards` is [groups, group size]."""
+    """Updates once for every `mini_batch` groups. `rewards` is [groups, group size].
+
+    Each host gives its own groups, for the same number of updates. The metrics are of them all.
+    """
     advantages = group_advantages(rewards)
     updates, computed = [], 0
     for start in range(0, len(groups), mini_batch):
@@ -37,18 +41,25 @@ def grpo_step(
             (batch, trainer.baselines(batch, old=start > 0, reference=reference))
             for batch in trainer.micro_batches(pack(useful, length))
         ]
-        updates.append((batches, sum(example.trained_tokens for example in examples)))
+        updates.append((batches, sum(hosts.gather(sum(example.trained_tokens for example in examples)))))
     sums: Counter[str] = Counter()
     for batches, tokens in updates:
         sums.update(trainer.update(batches, tokens))
     tokens = max(1, sum(count for _, count in updates))
-    surprise = -sum(np.sum(example.sampled_logprobs) for group in groups for example in group)
+    seen = hosts.total(
+        groups=len(groups),
+        reward=float(rewards.mean(axis=1).sum()),
+        no_signal=int((advantages == 0).all(axis=1).sum()),
+        surprise=-float(sum(np.sum(example.sampled_logprobs) for group in groups for example in group)),
+        computed=computed,
+    )
     return {
-        "reward": float(rewards.mean()),
-        "entropy": float(surprise / tokens),  # The mean surprise of sampled tokens estimates it without bias.
-        "no_signal": float((advantages == 0).all(axis=1).mean()),
+        "reward": seen["reward"] / seen["groups"],
+        "entropy": seen["surprise"]
+        / tokens,  # The mean surprise of sampled tokens estimates it without bias.
+        "no_signal": seen["no_signal"] / seen["groups"],
         "clip_fraction": sums["clipped"] / tokens,
-        "sampler_gap": sums["sampler_gap"] / max(1, computed),
+        "sampler_gap": sums["sampler_gap"] / max(1, seen["computed"]),
         "loss": sums["loss"] / tokens,
         "gradient_norm": sums["gradient_norm"] / len(updates),
         **({"kl": sums["kl"] / tokens} if reference else {}),

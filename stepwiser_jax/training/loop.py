@@ -1,13 +1,17 @@
 """The one training loop. Its caller supplies the batches and what a step does with one."""
 
 import json
+import signal
+import threading
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
 import grain
 
+from stepwiser_jax.runtime import hosts
+from stepwiser_jax.runtime.errors import Preempted
 from stepwiser_jax.runtime.progress import progress
 from stepwiser_jax.runtime.store import Folder, write_text
 from stepwiser_jax.training.checkpoints import Checkpoints
@@ -25,11 +29,21 @@ class Validation(NamedTuple):
     """Of the trainer's current weights. The step at which it is highest is kept in `best`."""
 
 
-def epochs(examples: grain.MapDataset, batch: int, steps: int, seed: int) -> grain.IterDataset:
-    """At least `steps` full batches, read ahead, and shuffled anew for each pass over the examples."""
+def epochs(
+    examples: grain.MapDataset, batch: int, steps: int, seed: int, part: int | None = None
+) -> grain.IterDataset:
+    """`steps` full batches, read ahead, and shuffled anew for each pass over the examples.
+
+    A host reads its share of each `part` of a batch, and gets those examples by their place in the batch.
+    """
+    part = part or batch
+    places = [place for start in range(0, batch, part) for place in hosts.share(range(start, start + part))]
     # A finite count, because Grain's endless repeat overflows its length at a batch of 1.
     repeated = examples.shuffle(seed % 2**31).repeat(-(-steps * batch // len(examples)))
-    return repeated.batch(batch, batch_fn=list).to_iter_dataset(grain.ReadOptions(1, 2))
+    batches = grain.MapDataset.range(steps).map(
+        lambda step: {at: repeated[step * batch + at] for at in places}
+    )
+    return batches.to_iter_dataset(grain.ReadOptions(1, 2))
 
 
 def train(
@@ -47,16 +61,13 @@ def train(
     """
     iterator, history = iter(batches), []
     with (
-        closing(Checkpoints(folder.path / "latest", trainer.model)) as latest,
+        _sigterm() as terminated,
+        closing(Checkpoints(folder.path / "latest", trainer.arch, trainer.tokenizer)) as latest,
         closing(_Best(folder, trainer)) as best,
     ):
         if latest.step is not None:
-            saved = latest.restore(weights=trainer.weights, optimiser=trainer.state)
-            trainer.weights, trainer.state, history = (
-                saved["weights"],
-                saved["optimiser"],
-                saved["notes"]["metrics"],
-            )
+            trainer.progress = saved = latest.restore(**trainer.progress)
+            history = saved["notes"]["metrics"]
             iterator.set_state(saved["notes"]["data"])
         saved_at = logged_at = time.monotonic()
         with progress(folder.stage, steps, "step", tokens, done=len(history)) as advance:
@@ -66,22 +77,40 @@ def train(
                     metrics["validation_accuracy"] = validation.accuracy()
                     best.offer(step, metrics["validation_accuracy"])
                 history.append(metrics)
-                if step == steps or time.monotonic() - saved_at >= 60 * trainer.config.checkpoint_minutes:
+                overdue = time.monotonic() - saved_at >= 60 * trainer.config.checkpoint_minutes
+                votes = hosts.total(save=overdue, stop=terminated.is_set())
+                if step == steps or votes["save"] or votes["stop"]:
                     notes = {"metrics": history.copy(), "data": iterator.get_state()}
-                    latest.save(step, notes, weights=trainer.weights, optimiser=trainer.state)
+                    latest.save(step, notes, **{"weights": trainer.weights} | trainer.progress)
                     folder.save_clock()
                     saved_at = time.monotonic()
+                if votes["stop"]:
+                    break
                 if time.monotonic() - logged_at >= _LOG_SECONDS:
                     logged_at = _write_log(folder, history)
                 advance(1, **{name: metrics[name] for name in _SHOWN if name in metrics})
     _write_log(folder, history)
+    if hosts.total(stop=terminated.is_set())["stop"]:
+        raise Preempted(f"{folder.stage} is saved at step {len(history)}; the same command resumes it")
     return history
 
 
 def _write_log(folder: Folder, history: list[Metrics]) -> float:
     # Written whole: object stores can't append, and a resumed run must not repeat lines.
-    write_text(folder.path / "metrics.jsonl", "".join(json.dumps(metrics) + "\n" for metrics in history))
+    if hosts.index() == 0:
+        write_text(folder.path / "metrics.jsonl", "".join(json.dumps(metrics) + "\n" for metrics in history))
     return time.monotonic()
+
+
+@contextmanager
+def _sigterm() -> Iterator[threading.Event]:
+    """Turns SIGTERM into a flag, so that the step under way can finish and be saved."""
+    received = threading.Event()
+    previous = signal.signal(signal.SIGTERM, lambda *_: received.set())
+    try:
+        yield received
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 class _Best:
@@ -92,7 +121,9 @@ class _Best:
         self._checkpoints: Checkpoints | None = None
 
     def offer(self, step: int, accuracy: float) -> None:
-        kept = self._checkpoints = self._checkpoints or Checkpoints(self._path, self._trainer.model)
+        kept = self._checkpoints = self._checkpoints or Checkpoints(
+            self._path, self._trainer.arch, self._trainer.tokenizer
+        )
         # A resumed run passes again through steps that it has already offered.
         if kept.step is None or (step > kept.step and accuracy >= kept.restore()["notes"]["accuracy"]):
             kept.save(step, {"accuracy": accuracy}, weights=self._trainer.weights)

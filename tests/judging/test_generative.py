@@ -12,7 +12,8 @@ from stepwiser_jax.method.prompts import Prompts
 from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
 from stepwiser_jax.training.grpo import grpo_step
 from stepwiser_jax.training.losses import GrpoLoss
-from stepwiser_jax.training.trainer import Trainer, TrainerConfig
+from stepwiser_jax.training.programs import TrainerConfig
+from stepwiser_jax.training.trainer import Trainer
 from tests.scripted import ScriptedSampler
 from tests.tiny import copy_of, plain_logprobs
 

@@ -1,6 +1,9 @@
+import os
+
 import pytest
 from etils import epath
 
+from stepwiser_jax.runtime import store
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.store import Folder, read_record
 
@@ -37,3 +40,17 @@ def test_a_later_format_is_refused(tmp_path):
     (tmp_path / "run.json").write_text('{"version": 2}')
     with pytest.raises(UserError, match="format version 2"):
         read_record(epath.Path(tmp_path / "run.json"))
+
+
+def test_a_full_disk_is_named_and_leaves_the_last_good_state(folder):
+    folder.write("part-0", [{"value": 1}])
+    os.symlink("/dev/full", folder.path / ".part-0.parquet.partial")
+    with pytest.raises(UserError, match=r"(?s)part-0\.parquet.*No space left.*intact"):
+        folder.write("part-0", [{"value": 2}])
+    assert list(folder.rows("part")) == [{"value": 1}]
+
+
+def test_shards_that_never_show_up_mean_that_the_hosts_share_no_directory(folder, monkeypatch):
+    monkeypatch.setattr(store, "VISIBLE_SECONDS", 0)
+    with pytest.raises(UserError, match="all hosts share"):
+        folder.await_shards(["part-0"])

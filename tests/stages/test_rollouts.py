@@ -24,7 +24,9 @@ def annotate(tokenizer, write, plan=all_rollouts, m=4, known=None, newest_first=
     rows = [
         {"id": f"p{index}", "answer": "3", "prompt": [1, 7], "responses": responses} for index in range(9)
     ]
-    annotations = [Annotation(row, 0, [chunk.end for chunk in policy.chunks(tokens)]) for row in rows]
+    annotations = [
+        Annotation(row, 0, tokens, True, [chunk.end for chunk in policy.chunks(tokens)]) for row in rows
+    ]
     RolloutRounds(policy, Chains({}, {}, 0), plan, m, 60, {} if known is None else known).run(
         annotations, Sampling()
     )

@@ -14,7 +14,8 @@ from stepwiser_jax.training import losses
 from stepwiser_jax.training.grpo import grpo_step
 from stepwiser_jax.training.losses import GrpoLoss, Loss, group_advantages
 from stepwiser_jax.training.packing import Example, pack
-from stepwiser_jax.training.trainer import Trainer, TrainerConfig
+from stepwiser_jax.training.programs import TrainerConfig
+from stepwiser_jax.training.trainer import Trainer
 from tests.tiny import copy_of, torch_model
 
 CHOICES, TEMPERATURE, KL = (11, 12), 0.8, 0.05
@@ -120,7 +121,7 @@ def test_loss_and_gradient_match_plain_pytorch_at_any_micro_batch(
     examples = [dataclasses.replace(example, advantage=advantage) for example, advantage in pairs]
     batches = trainer.micro_batches(pack(examples, length))
     batches = [(batch, trainer.baselines(batch, True, convert(reference).weights)) for batch in batches]
-    trainer.weights = convert(model).weights
+    trainer.progress = trainer.progress | {"weights": convert(model).weights}
     gradient, sums = trainer.gradient(batches)
     tokens = sum(example.trained_tokens for example in examples)
     assert sums["loss"] / tokens == pytest.approx(expected.item(), abs=1e-5)

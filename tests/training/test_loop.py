@@ -1,22 +1,25 @@
 import json
+import signal
 
 import grain
 import numpy as np
 import pytest
 from etils import epath
 
+from stepwiser_jax.runtime.errors import Preempted
 from stepwiser_jax.runtime.store import Folder
-from stepwiser_jax.training.checkpoints import _steps, load_model
+from stepwiser_jax.training.checkpoints import Checkpoints, _steps, load_model, load_notes
 from stepwiser_jax.training.loop import Validation, epochs, train
 from stepwiser_jax.training.losses import Loss
 from stepwiser_jax.training.packing import Example, pack
-from stepwiser_jax.training.trainer import Trainer, TrainerConfig
+from stepwiser_jax.training.programs import TrainerConfig
+from stepwiser_jax.training.trainer import Trainer
 from tests.tiny import copy_of
 
 ACCURACIES = {2: 60, 4: 80, 6: 70}
 
 
-def run(model, mesh, run_dir, fail_at=None):
+def run(model, mesh, run_dir, fail_at=None, accuracies=ACCURACIES):
     config = TrainerConfig(learning_rate=1e-2, schedule="cosine", warmup_updates=2, checkpoint_minutes=0)
     trainer, folder = Trainer(copy_of(model), mesh, config, Loss(), 6), Folder(epath.Path(run_dir), "sft")
     rows = [pack([Example([5, index], [index + 1, 9])], 8)[0] for index in range(10, 15)]
@@ -25,12 +28,14 @@ def run(model, mesh, run_dir, fail_at=None):
     def take_step(rows, history):
         if len(history) + 1 == fail_at:
             raise InterruptedError
-        sums = trainer.update([(batch, trainer.baselines(batch)) for batch in trainer.micro_batches(rows)], 4)
+        sums = trainer.update(
+            [(batch, trainer.baselines(batch)) for batch in trainer.micro_batches(list(rows.values()))], 4
+        )
         weights[len(history) + 1] = np.array(trainer.weights["embedding"])
         return sums
 
     batches = epochs(grain.MapDataset.source(rows), 2, 6, seed=1)
-    train(trainer, batches, 6, take_step, folder, lambda: 0, Validation(2, lambda: ACCURACIES[max(weights)]))
+    train(trainer, batches, 6, take_step, folder, lambda: 0, Validation(2, lambda: accuracies[max(weights)]))
     return folder.path, weights
 
 
@@ -52,10 +57,26 @@ def test_a_resumed_run_equals_an_unbroken_one_and_keeps_the_best_and_latest(tiny
         assert "head" not in model.weights  # Tied embeddings stay tied.
 
 
+def test_the_best_checkpoint_keeps_its_own_score_when_its_step_is_repeated(tiny, mesh, tmp_path):
+    path, _ = run(tiny, mesh, tmp_path)
+    (path / "latest").rmtree()
+    run(tiny, mesh, tmp_path, accuracies={2: 60, 4: 65, 6: 70})
+    assert load_notes(path / "best") == (4, {"accuracy": 80})
+
+
+def test_sigterm_during_the_last_save_still_stops_the_run(tiny, mesh, tmp_path, monkeypatch):
+    close = Checkpoints.close
+    monkeypatch.setattr(Checkpoints, "close", lambda self: (signal.raise_signal(signal.SIGTERM), close(self)))
+    with pytest.raises(Preempted, match="step 6"):
+        run(tiny, mesh, tmp_path)
+
+
 @pytest.mark.parametrize("batch", [1, 4])
 def test_each_pass_reads_every_example_in_a_new_order(batch):
     read = [
-        example for part in epochs(grain.MapDataset.range(20), batch, 40 // batch, seed=0) for example in part
+        example
+        for part in epochs(grain.MapDataset.range(20), batch, 40 // batch, seed=0)
+        for example in part.values()
     ]
     assert sorted(read[:20]) == sorted(read[20:]) == list(range(20))
     assert read[:20] != read[20:]

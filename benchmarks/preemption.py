@@ -1,0 +1,77 @@
+"""Kills one run at 20 random moments, and compares its results bit for bit with those of an unbroken run."""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+from etils import epath
+
+from stepwiser_jax.runtime.mesh import MeshConfig, make_mesh
+from stepwiser_jax.training.checkpoints import load_model
+
+KILLS = {"segment": 1, "sft": 5, "annotate": 4, "label": 1, "train_judge": 5, "evaluate": 2, "search": 2}
+
+
+def run(config: str, run_dir: Path, stage: str | None = None, delay: float = 0) -> bool:
+    """Kills the run `delay` seconds after it starts work on `stage` or a later one. Says whether it did."""
+    command = [sys.executable, "-m", "stepwiser_jax.main", "--config", config, f"run_dir={run_dir}"]
+    awaited = list(KILLS)[list(KILLS).index(stage) :] if stage else []
+    with tempfile.NamedTemporaryFile("w") as output:
+        process, log = subprocess.Popen(command, stdout=output, stderr=output), Path(output.name)
+        while process.poll() is None:
+            if any(f"{name}: working in".encode() in log.read_bytes() for name in awaited):
+                time.sleep(delay)
+                process.kill()
+                process.wait()
+            time.sleep(0.05)
+        if process.returncode not in (0, -9):
+            sys.exit(log.read_text()[-3000:])
+    return process.returncode == -9
+
+
+def results(run_dir: Path) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for stage, name in json.loads((run_dir / "run.json").read_text())["stages"].items():
+        folder = run_dir / name
+        found |= {f"{stage}/{path.name}": pq.read_table(path) for path in folder.glob("*.parquet")}
+        found |= {f"{stage}/{path.name}": path.read_text() for path in folder.glob("metrics.jsonl")}
+        for path in folder.glob("*/model.json"):
+            weights = load_model(epath.Path(path.parent), make_mesh(MeshConfig())).weights
+            found[f"{stage}/{path.parent.name}"] = {k: np.asarray(w).tobytes() for k, w in weights.items()}
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--config", default="demo")
+    parser.add_argument("--seed", type=int, default=0, help="of the moments")
+    options = parser.parse_args()
+    moments, kills = random.Random(options.seed), 0
+    with tempfile.TemporaryDirectory() as folder:
+        whole, broken = Path(folder, "whole"), Path(folder, "broken")
+        run(options.config, whole)
+        summary = json.loads((whole / "summary.json").read_text())
+        for stage, count in KILLS.items():
+            for _ in range(count):
+                delay = moments.uniform(0, summary[stage]["seconds"] * 2 / (count + 1))
+                kills += run(options.config, broken, stage, delay)
+                finished = [path.parts[-3] for path in broken.glob("*/*/done.json")]
+                print(
+                    f"kill {kills}, aimed {delay:.1f} s into {stage}; {len(finished)} stages done", flush=True
+                )
+        run(options.config, broken)
+        expected, found = results(whole), results(broken)
+    differing = sorted(name for name in expected | found if expected.get(name) != found.get(name))
+    print(json.dumps({"kills": kills, "compared": len(expected), "differing": differing}))
+    sys.exit(bool(differing))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+# The paper's experiment with its 7B model. It fits v5e-64, v6e-16 and v5p-32: see docs/pods.md.
+# The paper has a teacher model segment the solutions. Here a rule does.
+#
+# The label rule is Rel-Ratio. The other two reuse the same rollouts:
+#   label.rule=abs_q
+#   label.rule=rel_effective
+run_dir: runs/qwen2.5_7b
+
+model:
+  source: Qwen/Qwen2.5-7B-Instruct
+
+task:
+  data: hf:AI-MO/NuminaMath-CoT/data
+
+mesh: {tensor: 4}
+
+sampler: {rows: 128, cache_tokens: 98304, page_size: 32, prefill_tokens: 2048}
+
+segment:
+  problems: 80000  # The paper: 20,000 problems with up to 4 solutions each.
+
+sft: {learning_rate: 1e-5, batch: 32, length: 8192}
+
+annotate:
+  problems: 80000  # The paper gives only the 40,000 that remain after the pass-rate filter.
+  responses: 16
+  solutions: 16
+  rollouts: 16
+  max_tokens: 8192
+  shard_problems: 32
+
+label: {rule: rel_ratio, gamma: 0.7, alpha: 0.8, n: 4}
+
+judge: {max_tokens: 3096, context: 8192}
+
+train_judge:
+  steps: 800
+  batch: 1024
+  mini_batch: 256
+  group: 4
+  learning_rate: 1e-6
+  clip_low: 0.2
+  clip_high: 0.28
+  max_prompt_tokens: 3096
+  length: 6656  # The longest prompt and reply, rounded up to the attention kernel's block.
+
+evaluate:
+  data: hf:Qwen/ProcessBench
+
+search:
+  problems: 1000

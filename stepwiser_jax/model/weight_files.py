@@ -1,0 +1,117 @@
+"""Reads Hugging Face's weight files into our names and shapes."""
+
+import functools
+import json
+import math
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from safetensors import SafetensorError, safe_open
+
+from stepwiser_jax.model.architecture import TRAINING, Architecture, Weight, Weights, describe, shardings
+from stepwiser_jax.runtime.errors import UserError
+
+# Our name for a layer's weight, and the tensors that it is made of.
+_LAYER_SOURCES = {
+    "attention_norm": ["input_layernorm.weight"],
+    "qkv": [f"self_attn.{part}_proj.weight" for part in "qkv"],
+    "qkv_bias": [f"self_attn.{part}_proj.bias" for part in "qkv"],
+    "query_norm": ["self_attn.q_norm.weight"],
+    "key_norm": ["self_attn.k_norm.weight"],
+    "out": ["self_attn.o_proj.weight"],
+    "mlp_norm": ["post_attention_layernorm.weight"],
+    "gate": ["mlp.gate_proj.weight"],
+    "up": ["mlp.up_proj.weight"],
+    "down": ["mlp.down_proj.weight"],
+}
+_OTHER_SOURCES = {
+    "embedding": "model.embed_tokens.weight",
+    "final_norm": "model.norm.weight",
+    "head": "lm_head.weight",
+}
+
+
+def read_weights(folder: Path, arch: Architecture, mesh: Mesh) -> Weights:
+    """Reads one weight at a time, and of each only the parts that this host's devices hold."""
+    placed = shardings(arch, mesh, TRAINING)
+    weights: Weights = {}
+    sources = {name: _sources(name) for name in describe(arch)}
+    with ExitStack() as stack:
+        try:
+            files = [stack.enter_context(safe_open(path, "numpy")) for path in _weight_files(folder)]
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"a weight file in {folder} is missing or damaged ({error})") from None
+        holder = {tensor: file for file in files for tensor in file.keys()}  # noqa: SIM118 (not a dict)
+        needed = {tensor for tensors in sources.values() for tensor in tensors}
+        unused = {tensor for tensor in holder.keys() - needed if not tensor.endswith("rotary_emb.inv_freq")}
+        if arch.tied and {"lm_head.weight", _OTHER_SOURCES["embedding"]} <= holder.keys():
+            head, embedding = (
+                holder[_OTHER_SOURCES[n]].get_tensor(_OTHER_SOURCES[n]) for n in ("head", "embedding")
+            )
+            unused -= {"lm_head.weight"} if np.array_equal(head, embedding) else set()
+        if odd := sorted(needed - holder.keys() or unused):
+            fault = "lack" if odd[0] in needed else "hold the unexpected"
+            raise UserError(
+                f"the weights in {folder} don't fit its config.json: they {fault} tensor {odd[0]}"
+            )
+        for name, weight in describe(arch).items():
+            tensors = [holder[tensor].get_slice(tensor) for tensor in sources[name]]
+            if [tuple(tensor.get_shape()) for tensor in tensors] != _stored_shapes(name, weight):
+                raise UserError(f"{sources[name][0]} in {folder} has a shape that config.json rules out")
+            read = functools.partial(_read_part, tensors, weight)
+            weights[name] = jax.make_array_from_callback(weight.shape, placed[name], read)
+    return weights
+
+
+def _sources(name: str) -> list[str]:
+    if name in _OTHER_SOURCES:
+        return [_OTHER_SOURCES[name]]
+    index, _, part = name.removeprefix("layer").partition("_")
+    return [f"model.layers.{index}.{tensor}" for tensor in _LAYER_SOURCES[part]]
+
+
+def _stored_shapes(name: str, weight: Weight) -> list[tuple[int, ...]]:
+    """Hugging Face keeps queries, keys and values apart, and a matrix's heads in one axis."""
+    if "qkv" in name:
+        kv_heads, parts, head_size, *rest = weight.shape
+        return [(kv_heads * heads * head_size, *rest) for heads in (parts - 2, 1, 1)]
+    return [(weight.shape[0], math.prod(weight.shape[1:])) if name.endswith("_out") else weight.shape]
+
+
+def _read_part(tensors: list[Any], weight: Weight, index: tuple[slice, ...]) -> np.ndarray:
+    """`weight[index]`. Heads are read whole, and cut afterwards."""
+    wanted = {axis: range(size)[at] for (axis, size), at in zip(weight.axes.items(), index, strict=True)}
+    cut = [axis for axis in wanted if axis not in ("qkv", "group", "head_size")]
+    parts = []
+    for tensor in tensors:
+        scales = [size // weight.axes[axis] for axis, size in zip(cut, tensor.get_shape(), strict=False)]
+        at = (slice(wanted[a].start * n, wanted[a].stop * n) for a, n in zip(cut, scales, strict=True))
+        parts.append(tensor[tuple(at) or slice(None)].astype(np.float32))
+    if len(parts) > 1:
+        parts = [np.concatenate([part.reshape(len(wanted["kv_heads"]), -1) for part in parts], axis=1)]
+    whole_heads = parts[0].reshape(
+        [len(wanted[axis]) if axis in cut else n for axis, n in weight.axes.items()]
+    )
+    return whole_heads[
+        tuple(slice(None) if axis in cut else at for axis, at in zip(wanted, index, strict=True))
+    ]
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if (folder / "model.safetensors").exists() or not index.exists():
+        return [folder / "model.safetensors"]
+    return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{path.parent} is not a Hugging Face model: can't read {path.name} ({error})"
+        ) from None

@@ -1,0 +1,174 @@
+"""The `check` command: a few minutes' trial of everything that a run will need, on the real machines."""
+
+import dataclasses
+import functools
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import closing, suppress
+
+import jax
+import numpy as np
+from etils import epath
+
+from stepwiser_jax.config import Config
+from stepwiser_jax.data.problems import load_task
+from stepwiser_jax.model.attention import packed_trial
+from stepwiser_jax.model.heads import spread
+from stepwiser_jax.model.kernels import kernel_fault, native_kernel
+from stepwiser_jax.model.model import Model, compute_dtype
+from stepwiser_jax.model.start import StartingModel
+from stepwiser_jax.planning.forecast import Speeds
+from stepwiser_jax.planning.hardware import CHIPS
+from stepwiser_jax.runtime import hosts
+from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.mesh import host_mesh, make_mesh, replicas
+from stepwiser_jax.runtime.store import Folder
+from stepwiser_jax.sampling.cache import paged_trial
+from stepwiser_jax.sampling.requests import Request, Sampling
+from stepwiser_jax.sampling.sampler import Sampler
+from stepwiser_jax.stages.evaluate import load_items
+from stepwiser_jax.stages.reuse import borrow
+from stepwiser_jax.training.checkpoints import Checkpoints, load_model
+from stepwiser_jax.training.losses import Loss
+from stepwiser_jax.training.packing import Example, pack
+from stepwiser_jax.training.trainer import Trainer
+
+
+def check(config: Config, show: Callable[[str], None]) -> None:
+    """Shows a line for each trial, and stops at the first that fails. It leaves nothing in the run directory."""
+    trials = _Trials(config)
+    try:
+        for trial in (
+            trials.devices,
+            trials.storage,
+            trials.data,
+            trials.model,
+            trials.kernels,
+            trials.checkpoint,
+            trials.sampling,
+            trials.training,
+        ):
+            try:
+                show(f"ok  {trial.__name__:<12}{trial()}")
+            except UserError as error:
+                raise UserError(f"the {trial.__name__} check failed: {error}") from None
+            hosts.wait()
+    finally:
+        if hosts.index() == 0:
+            with suppress(OSError):
+                trials.folder.path.rmtree()
+
+
+class _Trials:
+    def __init__(self, config: Config) -> None:
+        self._config, self._mesh = config, make_mesh(config.mesh)
+        self._dtype = compute_dtype(config.model.precision, self._mesh)
+        self._random = np.random.default_rng(hosts.index())
+        self._texts: list[str] = []
+        self._model: Model
+        name = hosts.on_first(lambda: uuid.uuid4().hex)
+        self.folder = Folder(epath.Path(config.run_dir).expanduser(), "check", name=name)
+
+    def devices(self) -> str:
+        everywhere = jax.NamedSharding(self._mesh, jax.P(self._mesh.axis_names))
+        if (count := int(jax.numpy.ones(self._mesh.size, device=everywhere).sum())) != self._mesh.size:
+            raise UserError(f"a sum of ones over {self._mesh.size} devices gave {count}")
+        kind = jax.devices()[0].device_kind
+        return f"{count} x {kind} on {hosts.count()} host(s), as {dict(self._mesh.shape)}"
+
+    def storage(self) -> str:
+        self.folder.write(f"host-{hosts.index():05d}", [{"host": hosts.index()}])
+        self.folder.await_shards([f"host-{host:05d}" for host in range(hosts.count())])
+        if [row["host"] for row in self.folder.rows("host")] != list(range(hosts.count())):
+            raise UserError("the hosts read back other rows than they wrote")
+        return f"every host reads what the others write in {self._config.run_dir}"
+
+    def data(self) -> str:
+        with closing(load_task(self._config.task, self._config.seed)) as task:
+            problems = task.splits["train"]
+            self._texts = [problem.solution or problem.text for problem in problems[:1000]]
+            if not any(task.check(p.answer, f"\\boxed{{{p.answer}}}").correct for p in problems[:20]):
+                raise UserError("the answer checker accepts none of 20 reference answers")
+            items = load_items(self._config.evaluate, task) if "evaluate" in self._config.stages else []
+        return f"{len(problems):,} training problems and {len(items):,} evaluation items"
+
+    def model(self) -> str:
+        c = self._config
+        if lender := c.reuse.annotations or c.reuse.policy:
+            self._model = load_model(borrow(lender, "sft").path / "latest", self._mesh)
+        else:
+            self._model = StartingModel(c.model, self._mesh, c.seed).load(self._texts)
+        return f"{sum(weight.size for weight in self._model.weights.values()):,} parameters"
+
+    def kernels(self) -> str:
+        mesh, arch = host_mesh(self._mesh), spread(self._model.arch, self._mesh)
+        kernel = native_kernel(jax.default_backend(), arch.head_size, self._dtype)
+        if kernel == "plain":
+            return "plain attention is the only one for this platform, precision and head size"
+        page_size = self._config.sampler.page_size
+        for use, trial, keys in (
+            ("training", functools.partial(packed_trial, arch, mesh, self._dtype), ("sft", "train_judge")),
+            ("sampling", functools.partial(paged_trial, arch, mesh, page_size, self._dtype), ("sampler",)),
+        ):
+            used = [
+                f"{key}.attention=plain" for key in keys if getattr(self._config, key).attention == "auto"
+            ]
+            if used and (fault := kernel_fault(kernel, trial)):
+                raise UserError(f"the {kernel} kernel for {use} {fault}. Do without it: {' '.join(used)}")
+        return f"{kernel} agrees with plain attention wherever it is used"
+
+    def checkpoint(self) -> str:
+        model, path, start = self._model, self.folder.path / "checkpoint", time.monotonic()
+        with closing(Checkpoints(path, model.arch, model.tokenizer)) as checkpoints:
+            checkpoints.save(1, {}, weights=model.weights)
+        seconds, restored = time.monotonic() - start, load_model(path, self._mesh).weights
+        if not all(bool((restored[name] == weight).all()) for name, weight in model.weights.items()):
+            raise UserError("the weights that were read back differ from those written")
+        size = sum(weight.nbytes for weight in restored.values()) / 1e9
+        return f"{size:.3g} GB written in {seconds:.0f} s and read back the same; with the optimiser it is 3 times that"
+
+    def sampling(self) -> str:
+        config, length = self._config.sampler, min(64, self._model.arch.context // 4)
+        sampler = Sampler(self._model, self._mesh, config, self._config.model.precision)
+        rows = config.rows * replicas(host_mesh(self._mesh))
+        prompts = [self._tokens(2 * length) for _ in range(0, rows, 16)]
+        requests = [Request((row,), prompts[row // 16], length) for row in range(rows)]
+
+        def draw() -> int:
+            sampler.forget()
+            return sum(len(rollout.tokens) for rollout in sampler.stream(requests, Sampling()))
+
+        return self._speed(draw, lambda speeds: speeds.decoding(length / 2, 2 * length)[1])
+
+    def training(self) -> str:
+        config, context = self._config.sft, self._model.arch.context
+        trainer = Trainer(self._model, self._mesh, config, Loss(), 2, self._config.model.precision)
+        length, count = (
+            min(config.length, context, 1024) // 2,
+            config.micro_batch * replicas(host_mesh(self._mesh)),
+        )
+        example = Example(self._tokens(1), self._tokens(length))
+        examples = [
+            dataclasses.replace(example, prompt=self._tokens(1)) for _ in range(config.length // length)
+        ]
+        batches = trainer.micro_batches(pack(examples, config.length) * count)
+        tokens = count * length * len(examples)
+
+        def step() -> int:
+            trainer.update([(batch, trainer.baselines(batch)) for batch in batches], tokens * hosts.count())
+            return tokens
+
+        return self._speed(step, lambda speeds: speeds.training(config.remat))
+
+    def _speed(self, work: Callable[[], int], expected: Callable[[Speeds], float]) -> str:
+        work()  # Compiles.
+        start = time.monotonic()
+        rate = sum(hosts.gather(work() / (time.monotonic() - start)))
+        if not (chip := CHIPS.get(jax.devices()[0].device_kind)):
+            return f"{rate:,.0f} tokens/s; plan has no forecast for this device"
+        forecast = expected(Speeds(self._config, self._model.arch, self._mesh, chip))
+        return f"{rate:,.0f} tokens/s; plan forecasts {forecast:,.0f}"
+
+    def _tokens(self, count: int) -> list[int]:
+        return self._random.integers(0, self._model.arch.tokens, count).tolist()

@@ -1,0 +1,179 @@
+"""Compiles a run's programs for a mesh, and adds up what each chip holds while one of them runs."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from stepwiser_jax.config import Config
+from stepwiser_jax.model.architecture import SAMPLING, TRAINING, Architecture, abstract_weights
+from stepwiser_jax.model.heads import spread
+from stepwiser_jax.model.kernels import Attention, Kernel, native_kernel
+from stepwiser_jax.model.model import compute_dtype
+from stepwiser_jax.runtime.mesh import BATCH, host_mesh, replicas
+from stepwiser_jax.runtime.progress import log
+from stepwiser_jax.sampling import batches, steps
+from stepwiser_jax.sampling.cache import abstract_cache
+from stepwiser_jax.sampling.draw import Rule
+from stepwiser_jax.sampling.weights import gather_program
+from stepwiser_jax.training.losses import Baselines, Loss
+from stepwiser_jax.training.packing import empty_row, stack
+from stepwiser_jax.training.programs import Programs, TrainerConfig
+
+Resident = dict[str, int]
+"""Bytes on each chip, by what they hold."""
+
+
+class Program(NamedTuple):
+    name: str
+    resident: Resident
+    function: Any
+    """Jitted."""
+    arguments: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A config on a mesh. All arrays here are abstract: shapes and shardings, with no data."""
+
+    config: Config
+    mesh: Mesh
+
+    def programs(self, policy: Architecture, judge: Architecture) -> Iterator[Program]:
+        """Each program at its largest shapes, with all that is resident at its worst moment."""
+        c = self.config
+        if "sft" in c.stages and not (c.reuse.policy or c.reuse.annotations):
+            yield from self._training("sft", policy, c.sft, Loss(), c.sft.length, {})
+        # A model's master weights are loaded before its sampler is made from them.
+        cases = [
+            (arch, self._sampler(arch) | {"master weights": _bytes(self._master(arch))})
+            for arch in (policy, judge)
+        ]
+        if "search" in c.stages:
+            both = cases[1][1] | {"the policy's sampler": sum(self._sampler(policy).values())}
+            cases += [(policy, both), (judge, both)]
+        if "train_judge" in c.stages:
+            reference = {"reference weights": _bytes(self._master(judge))} if c.train_judge.kl else {}
+            loss, length = c.train_judge.loss((0, 1)), c.train_judge.row_length(c.judge, judge.context)
+            grpo = list(
+                self._training("grpo", judge, c.train_judge, loss, length, self._sampler(judge) | reference)
+            )
+            cases.append((judge, grpo[0].resident | {"gradient": 0}))
+            yield from grpo
+        for arch in dict.fromkeys((policy, judge)):
+            worst = max((held for user, held in cases if user == arch), key=lambda held: sum(held.values()))
+            yield from self._sampling("" if arch == policy else "judge_", arch, worst)
+
+    def _training(
+        self, name: str, arch: Architecture, config: TrainerConfig, loss: Loss, length: int, others: Resident
+    ) -> Iterator[Program]:
+        programs = Programs(
+            arch, self.mesh, config, loss, 1, self._dtype, self._kernel(arch, config.attention)
+        )
+        weights = self._master(arch)
+        trained, frozen = (programs.adapters.eval_shape(0), weights) if config.lora else (weights, {})
+        state = programs.start.eval_shape(trained)
+        batch = _by_row(self.mesh, next(stack([empty_row(length)], config.micro_batch)))
+        resident = others | {
+            "master weights": _bytes(weights),
+            **({"adapters and merged weights": _bytes([trained, weights])} if config.lora else {}),
+            "optimiser": _bytes(state),
+            "gradient": _bytes(trained),
+        }
+        baselines = Baselines(batch.advantages, batch.advantages)
+        yield Program(name, resident, programs.accumulate, (trained, trained, frozen, batch, baselines))
+        count = _everywhere(self.mesh, np.float32(0))
+        yield Program(f"{name}_update", resident, programs.apply, (trained, state, trained, count))
+
+    def _sampler(self, arch: Architecture) -> Resident:
+        weights, cache = self._sampler_state(arch)
+        return {"sampler weights": _bytes(weights), "cache": _bytes(cache)}
+
+    def _sampler_state(self, arch: Architecture) -> tuple[Any, Any]:
+        wide, mesh, config = spread(arch, self.mesh), self._host, self.config.sampler
+        cache = abstract_cache(wide, mesh, config.pages, config.page_size, self._dtype)
+        return abstract_weights(wide, mesh, SAMPLING, self._dtype), cache
+
+    def _sampling(self, prefix: str, arch: Architecture, resident: Resident) -> Iterator[Program]:
+        mesh, config = self._host, self.config.sampler
+        static = spread(arch, mesh), mesh, self._kernel(arch, config.attention)
+        sizes, state = (config.page_size, config.longest(arch.context)), self._sampler_state(arch)
+        gather = gather_program(arch, self.mesh, self._dtype)
+        # The old copy is freed first, and the new one is this program's output.
+        yield Program(
+            f"{prefix}move_weights", resident | {"sampler weights": 0}, gather, (self._master(arch),)
+        )
+        pages = _by_row(mesh, batches.prefill_batch([], config.prefill_pages, *sizes))
+        yield Program(f"{prefix}prefill", resident, steps.prefill, (*static, *state, pages))
+        rows = _by_row(mesh, batches.decode_batch([], config.rows, *sizes))
+        number, whole, mask = np.float32(0), np.int32(0), np.zeros(arch.vocabulary, bool)
+        rule, fewest = _everywhere(mesh, (Rule(*(number, whole, number, mask, mask)), whole))  # type: ignore[arg-type]
+        yield Program(
+            f"{prefix}decode", resident, steps.decode, (*static, config.page_size, *state, rows, rule, fewest)
+        )
+
+    def _master(self, arch: Architecture) -> Any:
+        return abstract_weights(arch, self.mesh, TRAINING)
+
+    def _kernel(self, arch: Architecture, attention: Attention) -> Kernel:
+        platform = self.mesh.devices.flat[0].platform
+        return "plain" if attention == "plain" else native_kernel(platform, arch.head_size, self._dtype)
+
+    @property
+    def _host(self) -> Mesh:
+        """The last host's. With no TPU attached, libtpu misnumbers the first host's chips on v5e and v6e."""
+        return host_mesh(self.mesh, self.mesh.devices.flat[-1].process_index)
+
+    @property
+    def _dtype(self) -> str:
+        return compute_dtype(self.config.model.precision, self.mesh)
+
+
+def measure(program: Program, limit: int) -> dict[str, Any]:
+    """A row of the report. A program whose resident arrays alone are over the `limit` isn't compiled."""
+    resident = sum(program.resident.values())
+    row = {"name": program.name, "hbm_bytes": resident, "resident_bytes": program.resident, "compiled": False}
+    if resident > limit:
+        return row
+    log.info(f"compiling {program.name}")
+    try:
+        compiled = program.function.lower(*program.arguments).compile()
+    except jax.errors.JaxRuntimeError as error:
+        if not (needed := re.search(r"(?:Used |temporaries \()([\d.]+)([KMGT])", str(error))):
+            raise
+        # The compiler stops when the program alone is too large, and says by its own count how large.
+        size = int(float(needed[1]) * 1024 ** (1 + "KMGT".index(needed[2])))
+        return row | {"hbm_bytes": max(limit + 1, size + (0 if needed[0].startswith("Used") else resident))}
+    memory, text = compiled.memory_analysis(), compiled.as_text()
+    outputs = max(0, memory.output_size_in_bytes - memory.alias_size_in_bytes)
+    gathers = re.findall(r"= \(?\w+\[([\d,]*)\][^=]* all-gather(?:-start)?\(", text)
+    return row | {
+        "hbm_bytes": resident + memory.temp_size_in_bytes + outputs + memory.generated_code_size_in_bytes,
+        "compiled": True,
+        "in_place_bytes": memory.alias_size_in_bytes,
+        "kernels": sorted(set(re.findall(r"%(paged_tile_attention|splash_mha_[a-z]+)\S* = ", text))),
+        "gathered_shapes": sorted(set(gathers)),
+    }
+
+
+def _bytes(arrays: Any) -> int:
+    return sum(math.prod(a.sharding.shard_shape(a.shape)) * a.dtype.itemsize for a in jax.tree.leaves(arrays))
+
+
+def _by_row(mesh: Mesh, part: Any) -> Any:
+    """A batch in which each replica has a `part`."""
+    sharding = NamedSharding(mesh, PartitionSpec(BATCH))
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((replicas(mesh) * len(x), *x.shape[1:]), x.dtype, sharding=sharding),
+        part,
+    )
+
+
+def _everywhere(mesh: Mesh, arrays: Any) -> Any:
+    sharding = NamedSharding(mesh, PartitionSpec())
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arrays)

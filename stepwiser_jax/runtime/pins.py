@@ -1,0 +1,83 @@
+"""What a run resolved at its first start, such as the commit behind a Hub name, so that restarts keep to it."""
+
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from importlib import metadata
+from pathlib import Path
+
+import huggingface_hub
+from etils import epath
+
+from stepwiser_jax.runtime.hashing import fingerprint
+from stepwiser_jax.runtime.progress import log
+from stepwiser_jax.runtime.store import read_record, write_record
+
+_PACKAGES = "jax jaxlib libtpu flax optax grain numpy tokenizers transformers math-verify sympy"
+"""Those that results depend on."""
+
+_current: ContextVar[dict[str, str] | None] = ContextVar("pins", default=None)
+
+
+@contextmanager
+def pinning(run_dir: epath.Path) -> Iterator[Callable[[], None]]:
+    """Within it, names resolve as they first did for this run. Yields a function that stores the new pins."""
+    path = run_dir / "pins.json"
+    stored = read_record(path) if path.exists() else {"sources": {}, "software": []}
+
+    def save() -> None:
+        now, used = _software(), stored["software"]
+        if used and now != used[0]:
+            changed = ", ".join(name for name in sorted(now | used[0]) if now.get(name) != used[0].get(name))
+            log.warning(f"changed since this run's first start: {changed}. Its versions are in {path}")
+        if now not in used[-1:]:
+            used.append(now)
+        write_record(path, stored)
+
+    token = _current.set(stored["sources"])
+    try:
+        yield save
+    finally:
+        _current.reset(token)
+
+
+def pinned(key: str, resolve: Callable[[str | None], str]) -> str:
+    """`resolve` gets the value that is pinned under `key`, if any, and returns the value to pin."""
+    pins = _current.get()
+    if pins is None:
+        return resolve(None)
+    pins[key] = resolve(pins.get(key))
+    return pins[key]
+
+
+def download(repository: str, kind: str, revision: str | None, patterns: list[str] | None) -> Path:
+    """The local folder of a Hub `model` or `dataset`. The client's errors share no base class."""
+    folders = []
+
+    def fetch(commit: str | None) -> str:
+        folder = huggingface_hub.snapshot_download(
+            repository,
+            repo_type=kind,
+            revision=commit or revision,
+            allow_patterns=patterns,
+        )
+        folders.append(Path(folder))
+        return folders[0].name
+
+    pinned(f"{kind} {repository}@{revision or 'main'}", fetch)
+    return folders[0]
+
+
+def _software() -> dict[str, str]:
+    package = Path(__file__).parents[1]
+    found = {
+        "code": fingerprint(
+            {str(p.relative_to(package)): p.read_text("utf-8") for p in package.rglob("*.py")}
+        ),
+        "python": platform.python_version(),
+    }
+    for name in _PACKAGES.split():
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found

@@ -1,0 +1,40 @@
+"""LoRA (Hu et al., arXiv 2106.09685): each layer's matrices are frozen, and get a trained low-rank term."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from pydantic import PositiveFloat, PositiveInt
+
+from stepwiser_jax.model.architecture import Architecture, Weights, describe
+from stepwiser_jax.runtime.settings import Settings
+
+_MATRICES = ("_qkv", "_out", "_gate", "_up", "_down")
+
+
+class LoraConfig(Settings):
+    rank: PositiveInt
+    alpha: PositiveFloat = 32.0
+    """The low-rank term is scaled by alpha / rank."""
+
+
+def initial_adapters(config: LoraConfig, arch: Architecture, key: jax.Array) -> Weights:
+    """For each matrix a random A [rank, inputs] and a B [outputs, rank] of zeros, so that nothing changes yet."""
+    adapters = {}
+    for at, (name, weight) in enumerate(describe(arch).items()):
+        if name.endswith(_MATRICES):
+            inputs = arch.heads * arch.head_size if name.endswith("_out") else weight.shape[-1]
+            uniform = jax.random.uniform(jax.random.fold_in(key, at), (config.rank, inputs), minval=-1)
+            adapters[f"{name}_a"] = uniform / math.sqrt(inputs)
+            adapters[f"{name}_b"] = jnp.zeros((math.prod(weight.shape) // inputs, config.rank))
+    return adapters
+
+
+def merge(config: LoraConfig, frozen: Weights, adapters: Weights) -> Weights:
+    """W + (alpha / rank) B A. Training merges too, so the trainer and the sampler round the same weights."""
+
+    def term(name: str) -> jax.Array:
+        product = jnp.matmul(adapters[f"{name}_b"], adapters[f"{name}_a"], precision="highest")
+        return config.alpha / config.rank * product.reshape(frozen[name].shape)
+
+    return {name: w + term(name) if name.endswith(_MATRICES) else w for name, w in frozen.items()}

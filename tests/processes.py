@@ -1,0 +1,65 @@
+"""Runs the command line in other processes, alone or as the hosts of one run on loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pyarrow.parquet as pq
+
+ROOT = Path(__file__).parents[1]
+SMALL = ROOT / "tests" / "small.yaml"
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return f"127.0.0.1:{server.getsockname()[1]}"
+
+
+def start_hosts(arguments, count=2, devices=2, program=("-m", "stepwiser_jax.main")):
+    shared = os.environ | {
+        "STEPWISER_COORDINATOR": free_address(),
+        "STEPWISER_HOSTS": str(count),
+        "STEPWISER_HOST_TIMEOUT": "20",
+        "JAX_NUM_CPU_DEVICES": str(devices),
+    }
+    return [
+        subprocess.Popen(
+            [sys.executable, *program, *map(str, arguments)],
+            cwd=ROOT,
+            env=shared | {"STEPWISER_HOST": str(host)},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        for host in range(count)
+    ]
+
+
+def finish(processes, timeout=400):
+    """Each one's status and output. None is left running."""
+    try:
+        outputs = [process.communicate(timeout=timeout)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    return [process.returncode for process in processes], outputs
+
+
+def wait_for(condition, timeout=200):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def folder(run_dir, stage):
+    return run_dir / json.loads((run_dir / "run.json").read_text())["stages"][stage]
+
+
+def rows(run_dir, stage, pattern="*"):
+    files = sorted(folder(run_dir, stage).glob(f"{pattern}.parquet"))
+    return [row for file in files for row in pq.read_table(file).to_pylist()]

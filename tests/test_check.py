@@ -1,0 +1,23 @@
+from stepwiser_jax.planning import check
+from tests.processes import SMALL
+
+WORDS = ["check", "--config", SMALL, "sampler.rows=16"]
+
+
+def test_the_preflight_passes_and_leaves_nothing(command, tmp_path):
+    status, out, err = command(*WORDS, f"run_dir={tmp_path}")
+    assert status == 0, err
+    assert [line.split()[0] for line in out.splitlines()] == ["ok"] * 8
+    assert out.count("tokens/s") == 2
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+def test_it_names_the_storage_or_kernel_that_fails(command, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    status, _, err = command(*WORDS, f"run_dir={tmp_path / 'file'}")
+    assert status == 2
+    assert "the storage check failed" in err
+    monkeypatch.setattr(check, "native_kernel", lambda *_: "cudnn")
+    status, _, err = command(*WORDS, f"run_dir={tmp_path}")
+    assert status == 2
+    assert "cudnn kernel for training fails here" in err
