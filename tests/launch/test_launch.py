@@ -1,0 +1,123 @@
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from ruamel.yaml import YAML
+
+from tests.processes import ROOT, finish, folder, free_address, wait_for
+
+ODD = 'prompts.policy=it\'s "$(touch hit)" `touch hit` \\ {{ problem }}'
+TPU = [ROOT / "launch/tpu.sh", "up", "trial", "--zone=somewhere", "--type=v5e-16", "--spot"]
+
+
+@pytest.fixture
+def start(tmp_path):
+    environment = os.environ | {
+        "PATH": f"{Path(__file__).parent}:{os.environ['PATH']}",
+        "CLOUD": str(tmp_path),
+        "CLOUD_ADDRESS": free_address(),
+        "XDG_STATE_HOME": str(tmp_path / "kept"),
+        "STEPWISER_PYTHON": sys.executable,
+        "STEPWISER_POLL_SECONDS": "1",
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",  # Hosts that read programs back once hung.
+    }
+    yield lambda *words: subprocess.Popen(
+        words, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    kill_jobs(tmp_path)
+
+
+def kill_jobs(cloud):
+    for job in cloud.glob("worker*/stepwiser-job/.job"):
+        with suppress(OSError, ValueError):
+            if not (job / "status").exists():
+                os.kill(int((job / "pid").read_text()), signal.SIGKILL)
+
+
+def verbs(cloud):
+    calls = [json.loads(line)[3] for line in (cloud / "calls").read_text().splitlines()]
+    return [verb for verb in calls if verb in ("create", "delete")]
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="the launchers ship a git checkout")
+def test_a_job_outlives_its_launcher_and_resumes_after_a_preemption(start, tmp_path):
+    run_dir = tmp_path / "a run"
+    words = [
+        *TPU,
+        "--config=tests/small.yaml",
+        f"--run-dir={run_dir}",
+        "--shared-disk",
+        "--stages=segment,sft",
+    ]
+    words += ["sft.steps=12", "sft.checkpoint_minutes=0", ODD]
+    first = start(*words)
+    wait_for(lambda: len(list(tmp_path.glob("worker*/stepwiser-job/.job/pid"))) == 2)
+    first.terminate()
+    assert "is billed" in finish([first])[1][0]
+
+    second = start(*words)
+    wait_for(lambda: list(run_dir.glob("sft/*/latest/steps/[3-9]")) or second.poll() is not None)
+    (tmp_path / "state").write_text("SUSPENDED")
+    kill_jobs(tmp_path)
+    [status], [output] = finish([second])
+    assert status == 0, output
+    assert verbs(tmp_path) == ["create", "delete", "create", "delete"]
+    assert "segment: already finished" in output
+    assert "is billed" not in output
+    assert len((folder(run_dir, "sft") / "metrics.jsonl").read_text().splitlines()) == 12
+    assert (
+        json.loads((run_dir / "run.json").read_text())["config"]["prompts"]["policy"] == ODD.partition("=")[2]
+    )
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="the launchers ship a git checkout")
+def test_neither_a_slice_in_another_zone_nor_a_job_that_never_starts_goes_unnoticed(start, tmp_path):
+    job = [*TPU[2:], "--config=demo", "--run-dir=gs://bucket/run"]
+    assert finish([start(TPU[0], "create", *job)])[0] == [0]
+    [status], [output] = finish([start(TPU[0], "create", *job, "--zone=elsewhere")])
+    assert (status, "billed, in somewhere" in output) == (2, True)
+
+    for home in tmp_path.glob("worker*"):  # What a preflight leaves.
+        shutil.copytree(ROOT / "launch", home / "stepwiser-job/launch")
+        (home / "stepwiser-job/.job").mkdir()
+        (home / "stepwiser-job/.job/status").write_text("0")
+    (tmp_path / "scp fails").touch()
+    [status], [output] = finish([start(TPU[0], "up", *job)])
+    assert (status, "keeps failing" in output) == (1, True)
+    assert verbs(tmp_path) == ["create", "delete"]
+
+
+@pytest.mark.parametrize(
+    "words", [TPU, [ROOT / "launch/gke.sh", "trial", "--image=i", "--accelerator=a", "--topology=4x4"]]
+)
+def test_a_local_run_dir_is_refused_before_any_machine_is_made(start, tmp_path, words):
+    [status], [output] = finish([start(*words, "--config=demo", "--run-dir=runs/demo")])
+    assert (status, "--run-dir=gs://" in output) == (2, True)
+    assert not (tmp_path / "calls").exists()
+
+
+def test_dry_runs_change_nothing_and_quote_their_arguments(start, tmp_path):
+    def dry(*words, run_dir="gs://bucket/run"):
+        [status], [output] = finish(
+            [start(*words, "--config=demo", f"--run-dir={run_dir}", ODD, "--dry-run")]
+        )
+        assert status == 0, output
+        return output
+
+    [command] = [shlex.split(line)[-1] for line in dry(*TPU).splitlines() if "host.sh start" in line]
+    assert shlex.split(command)[-1] == ODD
+    printed = dry(ROOT / "launch/slurm.sh", "--nodes=2", "--gpus=8", run_dir=tmp_path / "run").splitlines()
+    [submitted] = [shlex.split(line) for line in printed if " sbatch " in line]
+    assert (submitted[1], submitted[-1]) == ("PYTHONSAFEPATH=1", ODD)
+    manifest = dry(ROOT / "launch/gke.sh", "trial", "--image=i", "--accelerator=a", "--topology=8x8")
+    job = YAML(typ="safe").load(manifest)["spec"]["replicatedJobs"][0]["template"]["spec"]
+    assert job["completions"] == 16
+    assert job["template"]["spec"]["containers"][0]["args"][-1] == ODD.replace("$", "$$")
+    assert list(tmp_path.iterdir()) == []
