@@ -240,9 +240,8 @@ class Sampler:
         for token, logprob in zip(tokens, logprobs, strict=True):
             row.tokens.append(token)
             row.logprobs.append(logprob)
-            if (
-                stop_text
-            ):  # Every token has at least a byte, so this many tokens hold any match that ends here.
+            if stop_text:
+                # Every token has at least a byte, so this many tokens hold any match that ends here.
                 recent = row.tokens[-min(len(stop_text), len(row.logprobs)) :]
                 if stop_text in b"".join(self.tokenizer.pieces(recent)):
                     return "text"

@@ -76,9 +76,8 @@ def run(
             return [{"id": item.id, **judgment} for item, judgment in zip(shard, judgments, strict=True)]
 
         folder.fill(name, items, SHARD, predict, judge.sampler.tokens_processed)
-        if (
-            name == "after" and hosts.index() == 0
-        ):  # Chosen by its label alone, and judged as the `judge` command would.
+        if name == "after" and hosts.index() == 0:
+            # Chosen by its label alone, and judged as the `judge` command would.
             shown = next((item for item in items if 0 < item.label < len(item.steps) - 1), items[0])
             truth = {"problem": shown.problem, "chunks": shown.steps, "label": shown.label}
             folder.write("example", [{**judge_solutions(judge, [shown])[0], **truth}])

@@ -55,8 +55,7 @@ def grpo_step(
     )
     return {
         "reward": seen["reward"] / seen["groups"],
-        "entropy": seen["surprise"]
-        / tokens,  # The mean surprise of sampled tokens estimates it without bias.
+        "entropy": seen["surprise"] / tokens,  # The sampled tokens' mean surprise is an unbiased estimate.
         "no_signal": seen["no_signal"] / seen["groups"],
         "clip_fraction": sums["clipped"] / tokens,
         "sampler_gap": sums["sampler_gap"] / max(1, seen["computed"]),
