@@ -19,7 +19,7 @@ from stepwiser_jax.training.packing import Example, pack
 from stepwiser_jax.training.programs import TrainerConfig
 from stepwiser_jax.training.trainer import Trainer
 
-PROMPTS, GROUP, REPLY_TOKENS, SFT_EXAMPLES, ROW_TOKENS = 4, 4, 64, 8, 640
+PROMPTS, GROUP, REPLY_TOKENS, SFT_EXAMPLES, SFT_ROW = 4, 4, 64, 8, 640
 Steps = dict[str, Callable[[], float]]
 
 
@@ -39,6 +39,7 @@ def grpo(bench: harness.Bench) -> Steps:
     judge = GenerativeJudge(sampler, Prompts().judge, JudgeConfig(max_tokens=REPLY_TOKENS))
     prompts = [judge.prompt(item.problem, item.steps[: len(item.steps) // 2 + 1]) for item in items]
     print(f"GRPO: prompts of {list(map(len, prompts))} tokens x {GROUP} replies x {REPLY_TOKENS} tokens")
+    row = max(map(len, prompts)) + GROUP * REPLY_TOKENS  # A whole group, so that its prompt is computed once.
 
     def step() -> int:
         sampler.set_weights(trainer.weights)
@@ -48,7 +49,7 @@ def grpo(bench: harness.Bench) -> Steps:
         examples = [reply.example for reply in judge.reply(asked, 0, 1.0, scores=False)]
         groups = [examples[start : start + GROUP] for start in range(0, len(examples), GROUP)]
         rewards = np.tile(np.arange(GROUP) % 2.0, (PROMPTS, 1))
-        metrics = grpo_step(trainer, groups, rewards, PROMPTS, ROW_TOKENS)
+        metrics = grpo_step(trainer, groups, rewards, PROMPTS, row)
         assert metrics["no_signal"] == 0
         assert all(len(example.response) == REPLY_TOKENS for example in examples)
         return 1
@@ -74,7 +75,7 @@ def sft(bench: harness.Bench) -> Steps:
     print(f"SFT: {len(pairs)} examples, {sum(len(prompt + reply) for prompt, reply in pairs)} tokens")
 
     def step() -> int:
-        batches = trainer.micro_batches(pack([Example(*pair) for pair in pairs], ROW_TOKENS))
+        batches = trainer.micro_batches(pack([Example(*pair) for pair in pairs], SFT_ROW))
         trainer.update(
             [(batch, trainer.baselines(batch)) for batch in batches], sum(len(pair[1]) for pair in pairs)
         )
