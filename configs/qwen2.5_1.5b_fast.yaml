@@ -9,6 +9,7 @@ sampler: {rows: 256}
 
 segment:
   problems: 20000
+  teacher: null  # A rule segments the data set's own solutions.
 
 sft: {batch: 32, length: 4096}
 

@@ -1,9 +1,7 @@
 # The paper's experiment with its 7B model. It fits v5e-64, v6e-16 and v5p-32: see docs/pods.md.
-# The paper has a teacher model segment the solutions. Here a rule does.
+# Set segment.teacher.url to a server of the teacher that every host can reach.
 #
-# The label rule is Rel-Ratio. The other two reuse the same rollouts:
-#   label.rule=abs_q
-#   label.rule=rel_effective
+# The label rule is Rel-Ratio. docs/judges.md has the overrides for the paper's other rows.
 run_dir: runs/qwen2.5_7b
 
 model:
@@ -17,7 +15,10 @@ mesh: {tensor: 4}
 sampler: {rows: 128, cache_tokens: 98304, page_size: 32, prefill_tokens: 2048}
 
 segment:
-  problems: 80000  # The paper: 20,000 problems with up to 4 solutions each.
+  problems: 20000
+  responses: 16
+  keep: 4
+  teacher: {model: meta-llama/Llama-3.1-70B-Instruct, url: "http://localhost:8000/v1", attempts: 8}
 
 sft: {learning_rate: 1e-5, batch: 32, length: 8192}
 

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from stepwiser_jax.judging.judge import Judge
     from stepwiser_jax.runtime.errors import UserError
+    from stepwiser_jax.tasks.task import Grade, Problem, Task, WorkedCheck
 
-__all__ = ["Judge", "UserError"]
+__all__ = ["Grade", "Judge", "Problem", "Task", "UserError", "WorkedCheck"]
 
 # Imported on first use: checker workers and --help must not load JAX.
-_HOMES = {"Judge": "judging.judge", "UserError": "runtime.errors"}
+_HOMES = dict.fromkeys(__all__, "tasks.task") | {"Judge": "judging.judge", "UserError": "runtime.errors"}
 
 
 def __getattr__(name: str) -> Any:

@@ -4,18 +4,33 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from etils import epath
+
 from stepwiser_jax import pipeline
 from stepwiser_jax.config import Config
-from stepwiser_jax.data.solutions import Solution, read_items, read_predictions, read_solutions
-from stepwiser_jax.judging.judge import SHARD, Judgment, judge_solutions, load_step_judge
-from stepwiser_jax.judging.scoring import score
+from stepwiser_jax.data.predictions import (
+    Truth,
+    from_judgments,
+    read_predictions,
+    read_truths,
+    save_predictions,
+)
+from stepwiser_jax.data.solutions import Solution, read_items, read_solutions
+from stepwiser_jax.judging.judge import SHARD, judge_solutions, votes_fault
+from stepwiser_jax.judging.loading import load_step_judge
+from stepwiser_jax.judging.scoring import compare_predictions, score
+from stepwiser_jax.method.paths import path_scores
 from stepwiser_jax.planning import check as preflight
 from stepwiser_jax.planning import plan as planning
-from stepwiser_jax.report.text import describe_plan, describe_run, describe_scores
+from stepwiser_jax.report.text import describe_comparison, describe_plan, describe_run, describe_scores
 from stepwiser_jax.runtime import hosts
+from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.process import tune_process
 from stepwiser_jax.runtime.progress import progress
 from stepwiser_jax.runtime.settings import load_settings
+from stepwiser_jax.runtime.store import Row, write_text
+from stepwiser_jax.stages.evaluate import PREDICTIONS
+from stepwiser_jax.stages.reuse import borrow, problems_seen
 
 
 def run(config: str, stages: str | None, overrides: list[str]) -> None:
@@ -41,32 +56,97 @@ def check(config: str, overrides: list[str]) -> None:
     preflight.check(settings, lambda line: hosts.on_first(lambda: print(line, flush=True)))
 
 
-def judge(judge: str, file: str, temperature: float, seed: int) -> None:
-    for key, judgment in _judge(judge, read_solutions(file), temperature, seed, stop_at_error=False):
-        print(json.dumps({"id": key, **judgment}, default=str), flush=True)
+def judge(judge: str, file: str, paths: bool, **asking: Any) -> None:
+    for row in _judge(judge, read_solutions(file), stop_at_error=False, **asking):
+        if paths:
+            ratings, scores = ([step[key] for step in row["steps"]] for key in ("verdict", "score"))
+            row["path"] = None if row["status"] == "too_long" else path_scores(ratings, scores)
+        print(json.dumps(row, default=str), flush=True)
 
 
 def evaluate(
-    data: str, judge: str | None, predictions: str | None, temperature: float, seed: int, as_json: bool
+    data: str,
+    judge: str | None,
+    predictions: str | None,
+    save: str | None,
+    trained_on: list[str],
+    as_json: bool,
+    **asking: Any,
 ) -> None:
     items = read_items(data)
     if predictions is not None:
-        report = score(items, read_predictions(predictions, items))
+        if (
+            save
+            or asking["votes"] > 1
+            or any(asking[key] for key in ("template", "force_verdict", "max_tokens"))
+        ):
+            raise UserError("--save, --votes, --template, --force-verdict and --max-tokens need --judge")
+        seen, said = _seen(trained_on), read_predictions(predictions, items)
     else:
-        judgments = dict(_judge(judge or "", items, temperature, seed, stop_at_error=True))
-        too_long = sum(judgment["status"] == "too_long" for judgment in judgments.values())
-        report = score(items, {key: judgment["first_error"] for key, judgment in judgments.items()}, too_long)
+        seen = _seen([*trained_on, *([judge] if judge and _is_run(judge) else [])])
+        if save:
+            _reserve(epath.Path(save).expanduser())
+        rows = list(_judge(judge or "", items, stop_at_error=True, **asking))
+        if save:
+            save_predictions(epath.Path(save).expanduser(), items, rows)
+        said = from_judgments(rows)
+    report = score(items, said, seen)
     print(json.dumps(report) if as_json else describe_scores(report))
 
 
+def compare(first: str, second: str, data: str | None, as_json: bool) -> None:
+    files = [_saved_by(each) if _is_run(each) else each for each in (first, second)]
+    items = read_items(data) if data else []
+    truths = {item.id: Truth(item.subset, item.label) for item in items}
+    if not data:
+        truths, others = map(read_truths, files)
+        if odd := [key for key, truth in truths.items() if others.get(key, truth) != truth]:
+            raise UserError(f"the two were scored on different data: they differ on the item {odd[0]!r}")
+    report = compare_predictions(truths, *(read_predictions(file, items) for file in files))
+    print(json.dumps(report) if as_json else describe_comparison(report))
+
+
+def _saved_by(run_dir: str) -> str:
+    if not (path := borrow(run_dir, "evaluate").path / PREDICTIONS).exists():
+        raise UserError(
+            f"an earlier release wrote {path.parent}, without {PREDICTIONS}. Delete its done.json and run "
+            "evaluate again, which writes the file from the stored judgments."
+        )
+    return str(path)
+
+
+def _is_run(source: str) -> bool:
+    return (epath.Path(source).expanduser() / "run.json").exists()
+
+
+def _seen(sources: list[str]) -> set[str] | None:
+    return set().union(*map(problems_seen, sources)) if sources else None
+
+
+def _reserve(path: epath.Path) -> None:
+    """Finds out now, and not after hours of judging, that the file can't be written."""
+    if path.exists():
+        raise UserError(f"{path} exists; delete it, or save elsewhere")
+    write_text(path, "")
+    path.unlink()
+
+
 def _judge(
-    source: str, solutions: Sequence[Solution], temperature: float, seed: int, stop_at_error: bool
-) -> Iterator[tuple[Any, Judgment]]:
+    source: str,
+    solutions: Sequence[Solution],
+    stop_at_error: bool,
+    temperature: float,
+    seed: int,
+    votes: int,
+    **changes: Any,
+) -> Iterator[Row]:
     tune_process()
-    judge = load_step_judge(source)
-    with progress("judge", len(solutions), "solution", judge.sampler.tokens_processed) as advance:
+    judge = load_step_judge(source, **changes)
+    if fault := votes_fault(judge.config, temperature, votes):
+        raise UserError(f"--votes: {fault}")
+    with progress("judge", len(solutions), "solution", judge.tokens_processed) as advance:
         for start in range(0, len(solutions), SHARD):
             shard = solutions[start : start + SHARD]
-            judgments = judge_solutions(judge, shard, seed, temperature, stop_at_error)
-            yield from zip((solution.id for solution in shard), judgments, strict=True)
+            judgments = judge_solutions(judge, shard, seed, temperature, stop_at_error, votes)
+            yield from ({"id": each.id, **judgment} for each, judgment in zip(shard, judgments, strict=True))
             advance(len(shard))

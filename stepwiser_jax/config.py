@@ -6,7 +6,8 @@ import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from stepwiser_jax.data.problems import TaskConfig
-from stepwiser_jax.judging.generative import JudgeConfig
+from stepwiser_jax.judging.interface import JudgeConfig
+from stepwiser_jax.judging.judge import votes_fault
 from stepwiser_jax.method.prompts import Prompts
 from stepwiser_jax.model.start import ModelConfig
 from stepwiser_jax.runtime.mesh import MeshConfig
@@ -15,11 +16,11 @@ from stepwiser_jax.sampling.sampler import SamplerConfig
 from stepwiser_jax.stages.annotate import AnnotateConfig
 from stepwiser_jax.stages.evaluate import EvaluateConfig
 from stepwiser_jax.stages.label import LabelConfig
+from stepwiser_jax.stages.objectives import TrainJudgeConfig
 from stepwiser_jax.stages.reuse import ReuseConfig
 from stepwiser_jax.stages.search import SearchConfig
 from stepwiser_jax.stages.segment import SegmentConfig
 from stepwiser_jax.stages.sft import SftConfig
-from stepwiser_jax.stages.train_judge import TrainJudgeConfig
 
 Stage = Literal["segment", "sft", "annotate", "label", "train_judge", "evaluate", "search"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
@@ -51,6 +52,8 @@ class ForecastConfig(Settings):
     adaptive_share: float = Field(0.6, gt=0, le=1)
     """Of the M rollouts, those that `annotate.adaptive` draws."""
     groups_with_signal: float = Field(0.5, gt=0, le=1)
+    teacher_attempts: float = Field(2, ge=1)
+    """Until a response's segmentation is valid."""
     compute_efficiency: float = Field(0.35, gt=0, le=1)
     memory_efficiency: float = Field(0.5, gt=0, le=1)
     """The shares of the chip's peak arithmetic and bandwidth that are reached."""
@@ -79,12 +82,53 @@ class Config(Settings):
     profile: ProfileConfig = ProfileConfig()
     forecast: ForecastConfig = ForecastConfig()
 
+    def computes(self, stage: Stage) -> bool:
+        """Whether this run does the stage's work itself."""
+        spared = {
+            "segment": self.reuse.lender,
+            "sft": self.reuse.lender,
+            "annotate": self.reuse.annotations,
+            "search": None,
+        }
+        return stage in self.stages and not (stage in spared and (spared[stage] or self.task.steps))
+
+    @pydantic.model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        training, label = self.train_judge, self.label
+        grpo_keys = training.identity().keys() & {"kl", "resample", "normalisation"}
+        faults = {
+            "train_judge.rejection_sampling needs judge.kind=generative": (
+                training.rejection_sampling and self.judge.one_pass
+            ),
+            f"train_judge.{min(grpo_keys, default='')} is for GRPO, which doesn't train this judge": (
+                grpo_keys and not training.uses_grpo(self.judge)
+            ),
+            "segment.teacher needs a pretrained model.source to draw responses from": (
+                self.segment.teacher and self.model.scratch and self.computes("segment")
+            ),
+            "task.steps has no policy, so of reuse only reuse.judge applies": (
+                self.task.steps and (self.reuse.lender or self.reuse.solutions)
+            ),
+            "task.steps has no policy, so its only stages are label, train_judge and evaluate": (
+                self.task.steps and not any(map(self.computes, self.stages))
+            ),
+            "label.gold, label.min_confidence and train_judge.weigh_by_confidence don't apply to task.steps": (
+                self.task.steps and (label.gold or label.min_confidence or training.weigh_by_confidence)
+            ),
+        }
+        if fault := votes_fault(self.judge, self.evaluate.temperature, self.evaluate.votes):
+            raise ValueError(f"evaluate.votes: {fault}")
+        if found := [message for message, applies in faults.items() if applies]:
+            raise ValueError("; ".join(found))
+        return self
+
     @pydantic.model_validator(mode="after")
     def _cache_holds_a_rollout(self) -> Self:
         lengths = {
             "annotate.max_tokens": self.annotate.max_tokens + _PROMPT_ROOM,
             "search.max_tokens": self.search.max_tokens + _PROMPT_ROOM,
             "judge.context": self.judge.context,
+            "segment.max_tokens": self.segment.max_tokens + _PROMPT_ROOM if self.segment.teacher else 0,
         }
         for key, length in lengths.items():
             if length + 2 * self.sampler.page_size > self.sampler.cache_tokens:

@@ -13,6 +13,7 @@ _EXAMPLES = """\
 other commands (each has its own --help):
   stepwiser judge --judge runs/demo solutions.jsonl
   stepwiser evaluate --data processbench/ --judge runs/demo
+  stepwiser compare runs/first runs/second
   stepwiser plan --config qwen2.5_7b --topology v5e-64
   stepwiser check --config qwen2.5_7b run_dir=gs://bucket/run
 
@@ -40,8 +41,7 @@ def _plan_parser() -> argparse.ArgumentParser:
         "plan", "Compile a config for a TPU slice, with no TPU: will it fit, and what will it cost?"
     )
     parser.add_argument("--topology", required=True, help="such as v5e-64, v6e-16 or v5p-32")
-    parser.add_argument("--json", dest="as_json", action="store_true", help="print one JSON object")
-    return _with_config(parser)
+    return _with_config(_with_json(parser))
 
 
 def _check_parser() -> argparse.ArgumentParser:
@@ -63,6 +63,7 @@ def _with_config(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
 def _judge_parser() -> argparse.ArgumentParser:
     parser = _judging_parser("judge", "Judge every step of each solution, and print JSON Lines.")
     parser.add_argument("--judge", required=True, help=_JUDGE)
+    parser.add_argument("--paths", action="store_true", help="add each solution's path scores")
     parser.add_argument("file", help="rows with `problem`, and `steps` or a `solution` to split")
     return parser
 
@@ -73,6 +74,28 @@ def _evaluate_parser() -> argparse.ArgumentParser:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--judge", help=_JUDGE)
     source.add_argument("--predictions", help="rows with `id`, and `first_error` or `step_scores`")
+    parser.add_argument("--save", metavar="FILE", help="write each item's judgment here, as JSON Lines")
+    parser.add_argument(
+        "--trained-on",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="a data set or a run whose problems are looked for among the items; can be repeated",
+    )
+    return _with_json(parser)
+
+
+def _compare_parser() -> argparse.ArgumentParser:
+    parser = _parser(
+        "compare", "The difference in F1 between two judges on the same items, with its interval."
+    )
+    for name in ("first", "second"):
+        parser.add_argument(name, help="a file of predictions, or a run that has finished evaluate")
+    parser.add_argument("--data", help="the benchmark, if the predictions don't hold its labels")
+    return _with_json(parser)
+
+
+def _with_json(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     parser.add_argument("--json", dest="as_json", action="store_true", help="print one JSON object")
     return parser
 
@@ -83,17 +106,29 @@ def _judging_parser(name: str, description: str) -> argparse.ArgumentParser:
             raise argparse.ArgumentTypeError("must be 0 or more")
         return float(text)
 
+    def count(text: str) -> int:
+        if int(text) < 1:
+            raise argparse.ArgumentTypeError("must be 1 or more")
+        return int(text)
+
     parser = _parser(name, description)
     parser.add_argument(
         "--temperature", type=temperature, default=0.0, help="the judge's; 0, greedy, by default"
     )
     parser.add_argument("--seed", type=int, default=0, help="for a temperature above 0")
+    parser.add_argument(
+        "--votes", type=count, default=1, help="judge each step this often, and take the majority"
+    )
+    parser.add_argument("--template", help="your own prompt: a .jinja file, or its text")
+    parser.add_argument("--force-verdict", action="store_true", help="open the verdict's box for the model")
+    parser.add_argument("--max-tokens", type=count, help="of one reply")
     return parser
 
 
 _COMMANDS = {
     "judge": _judge_parser,
     "evaluate": _evaluate_parser,
+    "compare": _compare_parser,
     "plan": _plan_parser,
     "check": _check_parser,
 }

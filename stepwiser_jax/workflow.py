@@ -6,57 +6,133 @@ from typing import Any
 
 from etils import epath
 
-from stepwiser_jax.config import STAGES, Config
+from stepwiser_jax.config import Config
 from stepwiser_jax.data.solutions import Item
+from stepwiser_jax.judging.interface import StepJudge
+from stepwiser_jax.judging.loading import load_step_judge
+from stepwiser_jax.model.model import Model
 from stepwiser_jax.model.start import StartingModel
-from stepwiser_jax.runtime import hosts
+from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import fingerprint
 from stepwiser_jax.runtime.store import Folder
-from stepwiser_jax.stages import annotate, evaluate, label, reuse, search, segment, sft, train_judge
+from stepwiser_jax.stages import (
+    annotate,
+    evaluate,
+    label,
+    reuse,
+    search,
+    segment,
+    self_segment,
+    sft,
+    train_judge,
+)
 from stepwiser_jax.stages.context import Context
+from stepwiser_jax.tasks.rated import RatedSteps
 
 Workflow = dict[Folder, Callable[[], dict[str, Any]]]
+Start = tuple[Any, Callable[[], Model]]
+"""What identifies a model, if no earlier folder does, and a function that loads it."""
 
 
 def lay_out(c: Config, run_dir: epath.Path, context: Context, items: Sequence[Item]) -> Workflow:
     """In the method's order. A folder that is reused from another run is finished, so its work is never called."""
-    task, lender = context.task, c.reuse.annotations or c.reuse.policy
-    problems = {
-        split: fingerprint([(problem.text, problem.answer, problem.solution) for problem in members])
-        for split, members in task.splits.items()
-    }
-    if lender:
-        segmented, tuned = reuse.borrow(lender, "segment"), reuse.borrow(lender, "sft")
-    else:
+    flow, task = _Flow(c, run_dir, context), context.task
+    if isinstance(task, RatedSteps):
+        labelled = flow.label(label.from_task(c.label, task), **flow.basis)
+        flow.judge(flow.other_model() or flow.untuned_model(task), labelled, items)
+        return flow.workflow
+    tuned = flow.borrow_policy(c.reuse.lender) if c.reuse.lender else flow.tune_policy()
+    annotated = flow.annotate(tuned)
+    labelled = flow.label(label.from_annotations(c.label, task, annotated), annotated=annotated, **flow.basis)
+    trained = flow.judge(
+        flow.other_model() or (None, lambda: context.load(tuned.path / "latest")), labelled, items
+    )
+    searched = Folder(run_dir, "search", settings=c.search, trained=trained)
+    flow.workflow[searched] = lambda: search.run(c.search, c.judge, context, tuned, trained, searched)
+    return flow.workflow
+
+
+class _Flow:
+    """A method that returns a folder has added its stages to `workflow`."""
+
+    def __init__(self, config: Config, run_dir: epath.Path, context: Context) -> None:
+        self.config, self.run_dir, self.context = config, run_dir, context
+        self.workflow: Workflow = {}
+        self.problems = {
+            split: fingerprint([(problem.text, problem.answer, problem.solution) for problem in members])
+            for split, members in context.task.splits.items()
+        }
+        # These reach the later stages' fingerprints through the run's own `sft`, if it has one.
+        lacks_sft = config.reuse.lender or config.task.steps
+        basis = lacks_sft and [self.problems, config.seed, config.model.precision]
+        self.basis = _if_set(basis=basis, task=context.task.identity)
+
+    def tune_policy(self) -> Folder:
+        c, context, task = self.config, self.context, self.context.task
         start = StartingModel(c.model, context.mesh, c.seed)
-        segmented = Folder(run_dir, "segment", settings=c.segment, problems=problems)
-        # The judge's prompt reaches the warm start only through a task's worked checks.
+        made_from = {"model": start.identity, "precision": c.model.precision}
+        if teacher := c.segment.teacher:
+            identity, local = (None, None) if teacher.url else reuse.find_model(teacher.model, context.mesh)
+            segmented = Folder(
+                self.run_dir,
+                "segment",
+                settings=c.segment,
+                problems=self.problems,
+                prompts=[c.prompts.base, getattr(c.prompts, teacher.template_name)],
+                checker=[task.identity, c.task.check_seconds],
+                teacher=identity,
+                seed=c.seed,
+                **made_from,
+            )
+            self.workflow[segmented] = lambda: self_segment.run(
+                c.segment, context, lambda: start.load(()), local, segmented
+            )
+        else:
+            segmented = Folder(self.run_dir, "segment", settings=c.segment, problems=self.problems)
+            self.workflow[segmented] = lambda: segment.run(c.segment, task, segmented)
+        # The judge's prompt and the task's code reach the warm start only through its worked checks.
         teaches_checking = bool(task.worked_checks(task.splits["train"][0]))
         tuned = Folder(
-            run_dir,
+            self.run_dir,
             "sft",
             settings=c.sft,
             segmented=segmented,
-            model=start.identity,
-            precision=c.model.precision,
+            **made_from,
             prompts=[c.prompts.policy, c.prompts.judge if teaches_checking else None],
             seed=c.seed,
+            **_if_set(task=teaches_checking and task.identity),
         )
-    # These reach the later stages' fingerprints through the run's own `sft`, if it has one.
-    basis = _if_set(basis=lender and [problems, c.seed, c.model.precision])
+        self.workflow[tuned] = lambda: (
+            sft.run(c.sft, context, start.load, segmented, tuned)
+            | (self_segment.compare(c.segment, context, segmented, tuned) if teacher else {})
+        )
+        return tuned
 
-    drawing = c.annotate.model_dump(include=annotate.SAMPLE_SETTINGS) | {
-        "check_seconds": c.task.check_seconds
-    }
-    samples = Folder(run_dir, "samples", settings=drawing, tuned=tuned, **basis)
-    demand = annotate.Demand(c.label.labeller(), c.train_judge.steps * c.train_judge.batch, c.label.balance)
-    given = reuse.given_solutions(c.reuse.solutions, task) if c.reuse.solutions else None
-    rule = dataclasses.asdict(demand.labeller)
-    if c.reuse.annotations:
-        annotated = reuse.borrow(c.reuse.annotations, "annotate")
-    else:
+    def borrow_policy(self, lender: str) -> Folder:
+        segmented, tuned = reuse.borrow(lender, "segment"), reuse.borrow(lender, "sft")
+        reuse.check_policy(segmented, tuned, self.problems, self.config.prompts.policy)
+        self.workflow |= dict.fromkeys((segmented, tuned), dict)
+        return tuned
+
+    def annotate(self, tuned: Folder) -> Folder:
+        c, context = self.config, self.context
+        demand = annotate.Demand(
+            c.label.labeller(), c.train_judge.steps * c.train_judge.batch, c.label.balance
+        )
+        rule = dataclasses.asdict(demand.labeller)
+        if c.reuse.annotations:
+            reuse.check_annotations(annotated := reuse.borrow(c.reuse.annotations, "annotate"), rule)
+            self.workflow[annotated] = dict
+            return annotated
+        drawing = c.annotate.model_dump(include=annotate.SAMPLE_SETTINGS)
+        drawing |= {
+            "check_seconds": c.task.check_seconds,
+            **_if_set(steps=c.annotate.identity().get("steps")),
+        }
+        samples = Folder(self.run_dir, "samples", settings=drawing, tuned=tuned, **self.basis)
+        given = reuse.given_solutions(c.reuse.solutions, context.task) if c.reuse.solutions else None
         annotated = Folder(
-            run_dir,
+            self.run_dir,
             "annotate",
             settings=c.annotate,
             tuned=tuned,
@@ -65,43 +141,71 @@ def lay_out(c: Config, run_dir: epath.Path, context: Context, items: Sequence[It
             budget=[demand.examples, demand.balanced] if c.annotate.stop_when_enough else None,
             **_if_set(given=given and fingerprint(given)),
         )
-    if lender:
-        borrowed = annotated if c.reuse.annotations else None
-        reuse.check_borrowed(segmented, tuned, borrowed, problems, c.prompts.policy, rule)
-    labelled = Folder(run_dir, "label", settings=c.label, annotated=annotated, **basis)
+        self.workflow[annotated] = lambda: annotate.run(
+            c.annotate, context, demand, given, tuned, samples, annotated
+        )
+        return annotated
 
-    other_model, untrained = (
-        reuse.judge_start(c.reuse.judge, context.mesh)
-        if c.reuse.judge
-        else (None, lambda: context.load(tuned.path / "latest"))
-    )
-    trained = Folder(
-        run_dir,
-        "train_judge",
-        settings=c.train_judge,
-        judge=c.judge,
-        prompt=c.prompts.judge,
-        labelled=labelled,
-        **_if_set(start=other_model),
-    )
-    benchmark = fingerprint([dataclasses.astuple(item) for item in items])
-    evaluated = Folder(
-        run_dir, "evaluate", items=benchmark, temperature=c.evaluate.temperature, trained=trained
-    )
-    searched = Folder(run_dir, "search", settings=c.search, trained=trained)
-    workflow: Workflow = {
-        segmented: lambda: segment.run(c.segment, task, segmented),
-        tuned: lambda: sft.run(c.sft, context, start.load, segmented, tuned),
-        annotated: lambda: annotate.run(c.annotate, context, demand, given, tuned, samples, annotated),
-        labelled: lambda: hosts.on_first(lambda: label.run(c.label, task, c.seed, annotated, labelled)),
-        trained: lambda: train_judge.run(
+    def label(self, shards: label.Shards, **inputs: Any) -> Folder:
+        c, mesh, second = self.config, self.context.mesh, self.config.label.second_judge
+
+        def second_judge() -> StepJudge:
+            stored = reuse.stored_model(second or "")
+            source = str(stored[0].path if stored else second)
+            return load_step_judge(source, mesh=mesh, sampler=c.sampler)
+
+        consulted = _if_set(second=second and reuse.find_model(second, mesh)[0])
+        labelled = Folder(self.run_dir, "label", settings=c.label, **inputs, **consulted)
+        self.workflow[labelled] = lambda: label.run(
+            c.label, c.seed, shards, second_judge if second else None, labelled
+        )
+        return labelled
+
+    def other_model(self) -> Start | None:
+        source = self.config.reuse.judge
+        return reuse.find_model(source, self.context.mesh) if source else None
+
+    def untuned_model(self, task: RatedSteps) -> Start:
+        start = StartingModel(self.config.model, self.context.mesh, self.config.seed)
+        return start.identity, lambda: start.load(
+            text for *_, rated in task.solutions("train") for text in (rated.problem, *rated.steps)
+        )
+
+    def judge(self, start: Start, labelled: Folder, items: Sequence[Item]) -> Folder:
+        c, context, (identity, load) = self.config, self.context, start
+
+        def untrained() -> Model:
+            model = load()
+            if c.judge.kind == "classifier":
+                return model.as_classifier(c.judge.classes, context.mesh)
+            if model.arch.classes:
+                raise UserError(f"reuse.judge is a classifier, so it can't start a {c.judge.kind} judge")
+            return model
+
+        trained = Folder(
+            self.run_dir,
+            "train_judge",
+            settings=c.train_judge,
+            judge=c.judge,
+            prompt=c.judge.template(c.prompts),
+            labelled=labelled,
+            **_if_set(start=identity),
+        )
+        self.workflow[trained] = lambda: train_judge.run(
             c.train_judge, c.judge, c.label.balance, context, untrained, labelled, trained
-        ),
-        evaluated: lambda: evaluate.run(c.evaluate, items, c.judge, context, untrained, trained, evaluated),
-        searched: lambda: search.run(c.search, c.judge, context, tuned, trained, searched),
-    }
-    assert tuple(folder.stage for folder in workflow) == STAGES
-    return workflow
+        )
+        evaluated = Folder(
+            self.run_dir,
+            "evaluate",
+            items=fingerprint([dataclasses.astuple(item) for item in items]),
+            temperature=c.evaluate.temperature,
+            trained=trained,
+            **_if_set(votes=c.evaluate.identity().get("votes")),
+        )
+        self.workflow[evaluated] = lambda: evaluate.run(
+            c.evaluate, items, c.judge, context, untrained, trained, evaluated
+        )
+        return trained
 
 
 def _if_set(**inputs: Any) -> dict[str, Any]:

@@ -1,4 +1,6 @@
+import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -65,3 +67,18 @@ def command(capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def lender(tmp_path):
+    """A copy of a small finished run."""
+    return shutil.copytree(Path(__file__).parent / "stored/v1", tmp_path / "lender")
+
+
+@pytest.fixture
+def rerun(command, lender, tmp_path):
+    """Runs the lender's config, with changes, in `tmp_path / "run"`."""
+    (config := tmp_path / "config.yaml").write_text(
+        json.dumps(json.loads((lender / "run.json").read_text())["config"])
+    )
+    return lambda *words: command("--config", config, f"run_dir={tmp_path / 'run'}", *words)

@@ -1,5 +1,6 @@
 """Run by test_sharding.py, in a process that has 8 CPU devices."""
 
+import dataclasses
 import sys
 from pathlib import Path
 
@@ -7,6 +8,8 @@ import jax
 import numpy as np
 from etils import epath
 
+from stepwiser_jax.judging.interface import JudgeConfig
+from stepwiser_jax.judging.one_pass import OnePassJudge
 from stepwiser_jax.model import huggingface
 from stepwiser_jax.runtime.mesh import MeshConfig, make_mesh
 from stepwiser_jax.sampling.requests import Request, Sampling
@@ -28,6 +31,11 @@ def work(mesh, model, checkpoint=None):
     ]
     sampler = Sampler(model, mesh, SamplerConfig(rows=4, cache_tokens=512, page_size=8, prefill_tokens=32))
     rollouts = sampler.sample(requests, Sampling(temperature=0))
+    classifier = model.as_classifier(3, mesh)
+    head = classifier.weights["head"] + random.normal(size=(3, model.arch.hidden)).astype(np.float32) / 4
+    classifier = dataclasses.replace(classifier, weights=classifier.weights | {"head": head})
+    judge = OnePassJudge(classifier, mesh, "", JudgeConfig(kind="classifier", classes=3))
+    scores = [reply.score for reply in judge.reply({r.id: r.prompt for r in requests}, 0, 0)]
     pairs = zip(requests, rollouts, strict=True)
     examples = [
         Example(request.prompt, rollout.tokens, advantage=random.normal()) for request, rollout in pairs
@@ -49,7 +57,7 @@ def work(mesh, model, checkpoint=None):
     }
     return {
         "tokens": np.concatenate([rollout.tokens for rollout in rollouts]),
-        "logprobs": np.concatenate([rollout.logprobs for rollout in rollouts]),
+        "logprobs": np.concatenate([*(rollout.logprobs for rollout in rollouts), scores]),
         "loss": sums["loss"] / tokens,
         **{f"gradient {name}": np.asarray(value) / tokens for name, value in gradient.items()},
         **{f"weight {name}": np.asarray(value) for name, value in trainer.weights.items()},

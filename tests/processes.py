@@ -63,3 +63,11 @@ def folder(run_dir, stage):
 def rows(run_dir, stage, pattern="*"):
     files = sorted(folder(run_dir, stage).glob(f"{pattern}.parquet"))
     return [row for file in files for row in pq.read_table(file).to_pylist()]
+
+
+def summary(run_dir):
+    return json.loads((run_dir / "summary.json").read_text())
+
+
+def metrics(run_dir, stage="train_judge"):
+    return [json.loads(line) for line in (folder(run_dir, stage) / "metrics.jsonl").read_text().splitlines()]

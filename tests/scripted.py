@@ -21,6 +21,8 @@ class ScriptedSampler:
     def forget(self):
         pass
 
+    set_weights = tokens_processed = None
+
     def sample(self, requests, sampling):
         return [self._roll(request, sampling) for request in requests]
 

@@ -1,3 +1,4 @@
+import functools
 import itertools
 import json
 import shutil
@@ -218,20 +219,25 @@ def test_the_command_and_the_class_judge_alike(command, finished, tmp_path):
 def test_evaluating_a_judge_equals_scoring_its_predictions(command, finished, tmp_path):
     items = [
         {
-            "id": f"{a}{b}",
-            "problem": f"{a}+1*1",
+            "id": f"{a}{b}{c}",
+            "problem": f"{a}+1*{c}",
             "steps": [f"{a}+1={b}", f"{b}*1=\\boxed{{{b}}}"],
             "label": -(a + 1 == b),
         }
-        for a, b in itertools.product(range(4), repeat=2)
+        for a, b, c in itertools.product(range(4), repeat=3)
     ]
     (data := tmp_path / "items.json").write_text(json.dumps(items))
     (tmp_path / "said.jsonl").write_text(command("judge", "--judge", finished, data, "--temperature", 1)[1])
-    direct = command("evaluate", "--data", data, "--judge", finished, "--temperature", 1, "--json")[1]
-    assert (
-        direct == command("evaluate", "--data", data, "--predictions", tmp_path / "said.jsonl", "--json")[1]
-    )
+    evaluate = functools.partial(command, "evaluate", "--data", data, "--json")
+    direct = evaluate("--judge", finished, "--temperature", 1, "--save", tmp_path / "saved.jsonl")[1]
+    assert direct == evaluate("--predictions", tmp_path / "saved.jsonl", "--trained-on", finished)[1]
+    indirect = json.loads(evaluate("--predictions", tmp_path / "said.jsonl")[1])
+    assert indirect["subsets"] == json.loads(direct)["subsets"]
+    assert indirect["steps"]["by_position"] == json.loads(direct)["steps"]["by_position"]
+    assert "saved.jsonl exists" in evaluate("--judge", finished, "--save", tmp_path / "saved.jsonl")[2]
     assert json.loads(direct)["subsets"]["items"]["error_accuracy"] > 0
+    problems = {row["problem"] for row in rows(finished, "segment") + rows(finished, "label", "solutions-*")}
+    assert json.loads(direct)["contaminated_items"] == sum(item["problem"] in problems for item in items) > 0
 
 
 @pytest.mark.parametrize(
@@ -280,5 +286,14 @@ def test_a_hugging_face_folder_and_a_problem_file_take_the_same_path(command, ti
     assert losses[-1] < losses[0] / 2
     assert {len(row["chunks"]) for row in rows(tmp_path / "run", "segment")} == {2}
     assert Judge.load(tmp_path / "model").judge("1 + 1?", ["2"])["status"] == "unparsable"
+    (tmp_path / "mine.jinja").write_text("{{ problem }} Is {{ chunk }} right?")
+    (tmp_path / "row.json").write_text(json.dumps({"problem": "1 + 1?", "steps": ["2", "So 2."]}))
+    asking = ["--template", tmp_path / "mine.jinja", "--force-verdict", "--max-tokens", 2, "--paths"]
+    prompted = json.loads(command("judge", "--judge", tmp_path / "model", tmp_path / "row.json", *asking)[1])
+    assert prompted["path"]["last"] == prompted["steps"][1]["score"] > 0
+    judge = Judge.load(
+        tmp_path / "model", template="{{ problem }} {{ chunk }}", force_verdict=True, max_tokens=2
+    )
+    assert judge.judge("1 + 1?", ["2"])["steps"][0]["score"] != pytest.approx(prompted["steps"][0]["score"])
     torch_model("qwen3", tmp_path / "model", head_dim=8, max_position_embeddings=1024, rms_norm_eps=0.1)
     assert tune() != first  # The same path with other contents is another model.

@@ -1,36 +1,22 @@
 """Runs that start from the stored run's work, from another model, or from the user's solutions."""
 
 import json
-import shutil
 
 import pytest
 from etils import epath
 
 from stepwiser_jax import Judge
-from tests.processes import ROOT, folder, rows
+from tests.processes import folder, rows
 from tests.tiny import torch_model
-
-
-@pytest.fixture
-def lender(tmp_path):
-    return shutil.copytree(ROOT / "tests/stored/v1", tmp_path / "lender")
-
-
-@pytest.fixture
-def run(command, lender, tmp_path):
-    (config := tmp_path / "config.yaml").write_text(
-        json.dumps(json.loads((lender / "run.json").read_text())["config"])
-    )
-    return lambda *words: command("--config", config, f"run_dir={tmp_path / 'run'}", *words)
 
 
 def files(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_reused_annotations_are_relabelled_and_the_lender_is_left_alone(run, lender, tmp_path):
+def test_reused_annotations_are_relabelled_and_the_lender_is_left_alone(rerun, lender, tmp_path):
     before = files(lender)
-    assert run(f"reuse.annotations={lender}", "--stages", "label")[0] == 0
+    assert rerun(f"reuse.annotations={lender}", "--stages", "label")[0] == 0
     assert rows(tmp_path / "run", "label") == rows(lender, "label")
     assert {path.name for path in (tmp_path / "run").iterdir() if path.is_dir()} == {"label"}
     assert files(lender) == before
@@ -39,17 +25,17 @@ def test_reused_annotations_are_relabelled_and_the_lender_is_left_alone(run, len
     (lender / "run.json").write_text(
         json.dumps(record | {"stages": dict.fromkeys(record["stages"], "other")})
     )
-    status, _, err = run(f"reuse.annotations={lender}", "--stages", "label")
+    status, _, err = rerun(f"reuse.annotations={lender}", "--stages", "label")
     assert (status, err.count("already finished")) == (0, 1)
 
 
-def test_a_judge_starts_from_another_model_and_trains_adapters(run, lender, tiny, tmp_path):
+def test_a_judge_starts_from_another_model_and_trains_adapters(rerun, lender, tiny, tmp_path):
     torch_model("qwen3", tmp_path / "model", head_dim=8, max_position_embeddings=256)
     tiny.tokenizer.save(epath.Path(tmp_path / "model"))
     words = [f"reuse.annotations={lender}", f"reuse.judge={tmp_path / 'model'}", "train_judge.lora.rank=2"]
     words += ["judge.force_verdict=true", "judge.context=256", "train_judge.max_prompt_tokens=200"]
     for _ in range(2):  # The second time, from the adapters in the checkpoint.
-        status, _, err = run(*words, "--stages", "label,train_judge", "sampler.rows=16")
+        status, _, err = rerun(*words, "--stages", "label,train_judge", "sampler.rows=16")
         assert status == 0, err
         trained = folder(tmp_path / "run", "train_judge")
         assert Judge.load(trained).judge("1+1", ["2"])["status"] == "ok"
@@ -57,11 +43,11 @@ def test_a_judge_starts_from_another_model_and_trains_adapters(run, lender, tiny
     assert json.loads((trained / "best/model.json").read_text())["architecture"]["family"] == "qwen3"
 
 
-def test_the_users_solutions_are_labelled_by_the_reused_policys_rollouts(run, lender, tmp_path):
+def test_the_users_solutions_are_labelled_by_the_reused_policys_rollouts(rerun, lender, tmp_path):
     labelled = [row for row in rows(lender, "label", "solutions-*") if len(row["chunks"]) > 1]
     given = [{"problem": row["problem"], "steps": ["1+1=2", *row["chunks"]]} for row in labelled]
     (tmp_path / "mine.json").write_text(json.dumps([*given, {"problem": "unknown", "steps": ["1"]}]))
-    status, _, err = run(
+    status, _, err = rerun(
         f"reuse.policy={lender}", f"reuse.solutions={tmp_path / 'mine.json'}", "--stages", "annotate,label"
     )
     assert status == 0, err
@@ -81,14 +67,14 @@ def test_the_users_solutions_are_labelled_by_the_reused_policys_rollouts(run, le
         (["reuse.policy=LENDER", "reuse.annotations=LENDER"], "come with their policy"),
     ],
 )
-def test_a_reuse_that_would_mislead_is_refused(run, lender, words, message):
-    status, _, err = run(*(word.replace("LENDER", str(lender)) for word in words))
+def test_a_reuse_that_would_mislead_is_refused(rerun, lender, words, message):
+    status, _, err = rerun(*(word.replace("LENDER", str(lender)) for word in words))
     assert status == 2
     assert message in err
 
 
-def test_adaptive_annotations_serve_only_their_own_rule(run, lender):
-    assert run(f"run_dir={lender}", "annotate.adaptive=true", "--stages", "annotate")[0] == 0
-    status, _, err = run(f"reuse.annotations={lender}", "label.rule=abs_q")
+def test_adaptive_annotations_serve_only_their_own_rule(rerun, lender):
+    assert rerun(f"run_dir={lender}", "annotate.adaptive=true", "--stages", "annotate")[0] == 0
+    status, _, err = rerun(f"reuse.annotations={lender}", "label.rule=abs_q")
     assert status == 2
     assert "only the rollouts that their own label settings needed" in err

@@ -1,23 +1,26 @@
 """From a config to a task: reading problems, dropping unusable ones, and splitting by problem."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
-from typing import Self
+from typing import Any, Self
 
 import pydantic
 from pydantic import Field, PositiveFloat
 
+from stepwiser_jax.data.rated import read_rated
 from stepwiser_jax.data.records import Record, clean, find_files, read_records
 from stepwiser_jax.data.tfds import read_tfds
 from stepwiser_jax.method.verdicts import BOX, last_box
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.settings import Settings
+from stepwiser_jax.tasks import custom
 from stepwiser_jax.tasks.chains import Chains, ChainsConfig, draw_problems
 from stepwiser_jax.tasks.maths import Maths
-from stepwiser_jax.tasks.task import Problem, Split, Task
+from stepwiser_jax.tasks.rated import Rated, RatedSteps
+from stepwiser_jax.tasks.task import Problem, Split, Task, problem_id
 
 _SPLIT_NAMES: dict[str, Split] = {
     "test": "test",
@@ -33,6 +36,12 @@ class TaskConfig(Settings):
     """Maths problems: a file, a folder, `hf:owner/name[/path]` or `tfds:NAME`."""
     chains: ChainsConfig | None = None
     """Generated problems, in place of `data`."""
+    steps: str | None = None
+    """Labelled steps, in place of `data`: PRM800K, Math-Shepherd or TRL's stepwise format."""
+    custom: str | None = None
+    """Your own subclass of `Task`, as `file.py:Name` or `module:Name`. With `data`, it only checks answers."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """For the custom task's `generate`."""
     validation_share: float = Field(0.05, gt=0, lt=0.5)
     """Held out of the training problems, if the data has no validation split."""
     test_share: float = Field(0.05, gt=0, lt=0.5)
@@ -42,8 +51,10 @@ class TaskConfig(Settings):
 
     @pydantic.model_validator(mode="after")
     def _has_one_source(self) -> Self:
-        if (self.data is None) == (self.chains is None):
-            raise ValueError("set exactly one of data and chains, and the other to null")
+        if sum(source is not None for source in (self.data or self.custom, self.chains, self.steps)) != 1:
+            raise ValueError("set exactly one of data (or custom), chains and steps, and the others to null")
+        if self.options and (self.data or not self.custom):
+            raise ValueError("options are for a custom task that generates its problems")
         return self
 
 
@@ -51,12 +62,53 @@ def load_task(config: TaskConfig, seed: int) -> Task:
     if config.chains:
         drawn: Iterable[tuple[Split, Problem]] = (("train", p) for p in draw_problems(config.chains, seed))
         return Chains(*split_problems(drawn, config), seed)
+    if config.steps:
+        return _rated_task(config.steps, config)
+    if config.custom:
+        kind, identity = custom.load_class(config.custom)
+        drawn = read_problems(config.data) if config.data else custom.generate(kind, seed, config.options)
+        task = kind(*split_problems(drawn, config))
+        task.identity = identity
+        return task
     assert config.data
     return Maths(*split_problems(read_problems(config.data), config), config.check_seconds)
 
 
+def _rated_task(source: str, config: TaskConfig) -> RatedSteps:
+    solutions: dict[str, dict[Rated, None]] = defaultdict(dict)
+    posed: dict[tuple[Split, str], Problem] = {}
+    dropped: Counter[str] = Counter()
+    for split, record in _read_splits(source):
+        if not (found := read_rated(record)):
+            dropped["no_label"] += 1
+            continue
+        key = problem_id(found[0].problem)
+        posed.setdefault((split, key), Problem(found[0].problem.strip(), ""))
+        if solutions[key].keys() >= set(found):
+            dropped["repeated_solution"] += 1
+        solutions[key] |= dict.fromkeys(found)
+    splits, others = split_problems(((split, p) for (split, _), p in posed.items()), config)
+    return RatedSteps(splits, {**dropped, **others}, {key: list(rated) for key, rated in solutions.items()})
+
+
 def read_problems(source: str) -> Iterator[tuple[Split, Problem]]:
-    """Each problem with the split that its source puts it in. In a folder, a file's name gives its split."""
+    return ((split, read_problem(record)) for split, record in _read_splits(source))
+
+
+def read_problem_ids(source: str) -> set[str]:
+    """Of a file of problems or of labelled steps."""
+    ids: set[str] = set()
+    for _, record in _read_splits(source):
+        posed = any(isinstance(record.fields.get(name), str) for name in ("problem", "question"))
+        texts = (
+            [record.text("problem", "question")] if posed else [each.problem for each in read_rated(record)]
+        )
+        ids.update(map(problem_id, texts))
+    return ids
+
+
+def _read_splits(source: str) -> Iterator[tuple[Split, Record]]:
+    """Each row with the split that its source puts it in. In a folder, a file's name gives its split."""
     if source.startswith("tfds:"):
         rows = read_tfds(source.removeprefix("tfds:"))
     else:
@@ -66,7 +118,7 @@ def read_problems(source: str) -> Iterator[tuple[Split, Problem]]:
         )
     for name, record in rows:
         named = [_SPLIT_NAMES[word] for word in re.findall("[a-z]+", name.lower()) if word in _SPLIT_NAMES]
-        yield named[0] if named else "train", read_problem(record)
+        yield named[0] if named else "train", record
 
 
 def read_problem(record: Record) -> Problem:
@@ -116,12 +168,12 @@ def split_problems(
     for split, problem in sorted(problems, key=lambda pair: list(shares).index(pair[0])):
         if not problem.text:
             dropped["no_problem"] += 1
-        elif re.sub(r"\\text|[\s{}]", "", problem.answer).lower() in ("", "proof"):
+        elif not config.steps and re.sub(r"\\text|[\s{}]", "", problem.answer).lower() in ("", "proof"):
             dropped["no_answer"] += 1
         elif kept.setdefault(problem.id, (split, problem))[1] is not problem:
             dropped["duplicate"] += 1
     if not kept:
-        raise UserError(f"task.data has no usable problem; dropped: {dict(dropped) or 'none'}")
+        raise UserError(f"the task has no usable problem; dropped: {dict(dropped) or 'none'}")
     given = {split for split, _ in kept.values()}
     test, validation = (0 if split in given else shares[split] for split in ("test", "validation"))
     splits: dict[Split, list[Problem]] = {"train": [], "validation": [], "test": []}

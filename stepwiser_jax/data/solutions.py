@@ -1,14 +1,11 @@
-"""Reads solutions to judge, ProcessBench items, and predictions about them."""
+"""Reads solutions to judge, and ProcessBench items."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from stepwiser_jax.data.records import Record, clean, find_files, read_records
 from stepwiser_jax.method.chunks import OPEN, find_chunks, segment
-from stepwiser_jax.method.verdicts import first_error
 from stepwiser_jax.runtime.errors import UserError
-from stepwiser_jax.runtime.progress import log
 
 
 @dataclass(frozen=True)
@@ -26,6 +23,11 @@ class Item(Solution):
     label: int
     """The index of the first wrong step, or -1."""
     final_answer_correct: bool | None
+
+    @property
+    def step_labels(self) -> list[bool]:
+        """Whether each step is right, as far as that is known: up to and including the first error."""
+        return [True] * len(self.steps) if self.label < 0 else [True] * self.label + [False]
 
 
 def read_solutions(source: str) -> list[Solution]:
@@ -59,41 +61,6 @@ def read_items(source: str) -> list[Item]:
     if not items:
         raise UserError(f"{source} has no rows")
     return list(items.values())
-
-
-def read_predictions(source: str, items: Iterable[Item]) -> dict[str, int | None]:
-    """The predicted first error by item id; None is a miss."""
-    by_id, uneven = {item.id: item for item in items}, []
-    predictions: dict[str, int | None] = {}
-    for record in (record for file in find_files(source) for record in read_records(file)):
-        key = str(record.pick("id"))
-        if key in predictions:
-            raise record.error(f"the id {key!r} is predicted twice")
-        predictions[key] = _prediction(record)
-        if isinstance(scores := record.fields.get("step_scores"), list) and (item := by_id.get(key)):
-            # Published scores often stop at the first error, which changes no hit.
-            stops_early = len(scores) < len(item.steps) and predictions[key] == item.label == -1
-            uneven += [key] if stops_early or len(scores) > len(item.steps) else []
-    if not predictions.keys() & by_id.keys():
-        raise UserError(f"no id in {source} is in the data, whose ids look like {next(iter(by_id))!r}")
-    if uneven:
-        log.warning(f"{len(uneven)} rows, such as {uneven[0]!r}, lack one score per step: F1 may be wrong")
-    return predictions
-
-
-def _prediction(record: Record) -> int | None:
-    value = record.pick("first_error", "step_scores")
-    if value is None and (value := record.fields.get("step_scores")) is None:
-        return None
-    if record.fields.get("first_error") is not None:
-        if type(value) not in (int, float) or value < -1 or value % 1:
-            raise record.error(f"first_error must be a step's index, -1 or null, not {value!r:.40}")
-        return int(value)
-    if not isinstance(value, list) or not all(
-        s is None or (type(s) in (int, float) and 0 <= s <= 1) for s in value
-    ):
-        raise record.error(f"step_scores must be a list of probabilities, not {value!r:.40}")
-    return first_error([None if score is None else score >= 0.5 for score in value]) if value else None
 
 
 def _steps(record: Record) -> list[str]:

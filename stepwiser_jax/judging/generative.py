@@ -4,51 +4,22 @@ import bisect
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from pydantic import PositiveInt
-
+from stepwiser_jax.judging.interface import CLOSING_TOKENS, JudgeConfig, Key, Reply
 from stepwiser_jax.method.prompts import judge_prompt
 from stepwiser_jax.method.verdicts import BOX, VERDICTS, parse_verdict
 from stepwiser_jax.runtime.errors import UserError
-from stepwiser_jax.runtime.settings import Settings
 from stepwiser_jax.sampling.requests import Request, Rollout, Sampling
 from stepwiser_jax.sampling.sampler import Sampler
 from stepwiser_jax.training.packing import Example
-
-Key = tuple[str | int, ...]
-
-CLOSING_TOKENS = 16
-"""Room kept after an analysis for the forced box and the verdict."""
-
-
-class JudgeConfig(Settings):
-    max_tokens: PositiveInt = 3096
-    """Of one reply."""
-    context: PositiveInt = 8192
-    """The most tokens of prompt and reply, if the model allows as many."""
-    force_verdict: bool = False
-    """For weak models: open the box when the analysis ends, and allow only the two verdicts in it."""
-
-    def longest_prompt(self, model_context: int) -> int:
-        room = min(self.context, model_context) - CLOSING_TOKENS
-        return room - min(self.max_tokens, room // 4)
-
-
-@dataclass(frozen=True)
-class Reply:
-    verdict: bool | None
-    """None if the reply was cut off, or doesn't end with a verdict."""
-    score: float | None
-    """P(positive) against P(negative) at the verdict token."""
-    analysis: str
-    example: Example
-    """The tokens as they were sampled, to train on."""
 
 
 class GenerativeJudge:
     def __init__(self, sampler: Sampler, template: str, config: JudgeConfig) -> None:
         self.sampler, self.template, self.config = sampler, template, config
+        self.set_weights, self.forget = sampler.set_weights, sampler.forget
+        self.tokens_processed = sampler.tokens_processed
         self._context = min(config.context, sampler.arch.context) - CLOSING_TOKENS
         self.longest_prompt = config.longest_prompt(sampler.arch.context)
         positive, negative = (sampler.tokenizer.encode(VERDICTS[side]) for side in (True, False))
@@ -58,25 +29,26 @@ class GenerativeJudge:
         if fork is None:
             raise UserError("the model's tokenizer can't tell Positive from Negative")
         self._box = positive[:fork]
-        self.choices = (positive[fork], negative[fork])
+        self.choices: tuple[int, ...] = (positive[fork], negative[fork])
         """The token that starts each verdict."""
 
     def prompt(self, problem: str, steps: Sequence[str]) -> list[int]:
-        """Asks about the last of `steps`."""
         return self.sampler.tokenizer.prompt(judge_prompt(self.template, problem, steps))
 
     def reply(
         self, prompts: Mapping[Key, list[int]], seed: int, temperature: float, scores: bool = True
     ) -> list[Reply]:
-        """A reply to each prompt, in order. No prompt may be longer than `longest_prompt`."""
         forced = self.config.force_verdict
         requests = [
-            Request(key, prompt, min(self.config.max_tokens, self._context - len(prompt)))
+            Request(key, prompt, min(self.config.reply_tokens, self._context - len(prompt)))
             for key, prompt in prompts.items()
         ]
-        rollouts = self.sampler.sample(
-            requests, Sampling(seed, temperature, stop_text=BOX if forced else None)
-        )
+        if forced and not self.config.analysis:
+            rollouts = [Rollout(key, [], [], "length") for key in prompts]
+        else:
+            rollouts = self.sampler.sample(
+                requests, Sampling(seed, temperature, stop_text=BOX if forced else None)
+            )
         replies = {rollout.id: self._as_written(prompts[rollout.id], rollout) for rollout in rollouts}
         # One more token, limited to the two verdicts, gives the score. The analysis is still in the cache.
         asked = [r for r in rollouts if forced or (scores and replies[r.id].verdict is not None)]
@@ -95,7 +67,8 @@ class GenerativeJudge:
 
     def _as_written(self, prompt: list[int], rollout: Rollout) -> Reply:
         text = self.sampler.tokenizer.decode(rollout.tokens)
-        verdict = parse_verdict(text) if rollout.stop == "end" else None
+        well_formed = rollout.stop == "end" and (self.config.analysis or not _before_box(text))
+        verdict = parse_verdict(text) if well_formed else None
         example = Example(prompt, rollout.tokens, sampled_logprobs=rollout.logprobs)
         return Reply(verdict, None, text.strip() if verdict is None else _before_box(text), example)
 
@@ -119,7 +92,7 @@ class GenerativeJudge:
         pieces = tokenizer.pieces(tokens)
         data, ends = b"".join(pieces), [0, *itertools.accumulate(map(len, pieces))]
         if self.config.force_verdict and rollout.stop != "text":
-            return tokens, tokenizer.encode("\n") + self._box
+            return tokens, tokenizer.encode("\n" if self.config.analysis else "") + self._box
         if data.endswith(BOX.encode()) and tokenizer.decode(self._box) == BOX:
             return tokens, []
         start = data.rfind(b"\\boxed")

@@ -9,6 +9,7 @@ from typing import NamedTuple
 OPEN, CLOSE = "<chunk>", "</chunk>"
 
 _TAG = re.compile(f"{OPEN}|{CLOSE}".encode())
+_BLANK_LINE = r"\n[^\S\n]*\n\s*"
 _BLOCK_EDGE = re.compile(r"\\\\|\\\$|```|\$\$|\\\[|\\\]|\\begin\{[\w*]+\}|\\end\{[\w*]+\}")
 _OPENS_FORMULA = re.compile(r"\$\$|\\\[|\\begin\{|```|\$[^$]*\$[.,]?$")
 _CLOSES_FORMULA = re.compile(r"(\$\$|\\\]|\\end\{[\w*]+\})[.,]?$")
@@ -20,21 +21,22 @@ def segment(solution: str) -> list[str]:
 
     A displayed formula stays whole and with its sentence, and a heading with what it heads.
     """
-    gap = r"\n[^\S\n]*\n\s*" if re.search(r"\n[^\S\n]*\n", solution.strip()) else r"\n\s*"
-    blocks = _blocks(solution)
-    cuts = [
-        match.end() for match in re.finditer(gap, solution) if not bisect.bisect(blocks, match.start()) % 2
-    ]
     chunks: list[str] = []
     previous = ""
-    for start, end in itertools.pairwise([0, *cuts, len(solution)]):
-        piece = solution[start:end]
+    for piece in cut(solution, _BLANK_LINE if re.search(_BLANK_LINE, solution.strip()) else r"\n\s*"):
         if chunks and _belong_together(previous.strip(), piece.strip()):
             chunks[-1] += piece
         else:
             chunks.append(piece)
         previous = piece
     return chunks if solution.strip() else []
+
+
+def cut(text: str, gap: str) -> list[str]:
+    """Cuts after each match of `gap` that is outside displayed formulas and code. The pieces join to the text."""
+    blocks = _blocks(text)
+    cuts = [match.end() for match in re.finditer(gap, text) if not bisect.bisect(blocks, match.start()) % 2]
+    return [text[start:end] for start, end in itertools.pairwise([0, *cuts, len(text)])]
 
 
 def _blocks(text: str) -> list[int]:
@@ -86,15 +88,26 @@ def find_chunks(pieces: Sequence[bytes]) -> list[Chunk]:
     inside a token, such as `>\\n`, moves to the end of that token.
     """
     data = b"".join(pieces)
-    token_ends = list(itertools.accumulate(map(len, pieces)))
     # A chunk starts at an opening tag that has text after it, except the first, which starts the response.
     parts = itertools.pairwise([*(m.start() for m in re.finditer(OPEN.encode(), data)), len(data)])
     starts = [
         start for start, end in parts if _TAG.sub(b"", data[start:end]).decode(errors="replace").strip()
     ]
-    chunks = []
-    for start, end in itertools.pairwise([0, *starts[1:], len(data)]):
-        span = data[start:end].rstrip()
-        if text := untag(span.decode(errors="replace")).strip():
-            chunks.append(Chunk(text, bisect.bisect_left(token_ends, start + len(span)) + 1))
-    return chunks
+    spans = itertools.pairwise([0, *starts[1:], len(data)])
+    return _as_chunks(pieces, [(start, start + len(data[start:end].rstrip())) for start, end in spans])
+
+
+def find_paragraphs(pieces: Sequence[bytes]) -> list[Chunk]:
+    """The usual steps, to compare chunks with: the response is cut after every blank line, whatever its tags."""
+    data = b"".join(pieces)
+    cuts = [match.end() for match in re.finditer(_BLANK_LINE.encode(), data)]
+    return _as_chunks(pieces, list(itertools.pairwise([0, *cuts, len(data)])))
+
+
+def _as_chunks(pieces: Sequence[bytes], spans: list[tuple[int, int]]) -> list[Chunk]:
+    data, token_ends = b"".join(pieces), list(itertools.accumulate(map(len, pieces)))
+    return [
+        Chunk(text, bisect.bisect_left(token_ends, end) + 1)
+        for start, end in spans
+        if (text := untag(data[start:end].decode(errors="replace")).strip())
+    ]

@@ -31,11 +31,7 @@ def first_error_f1(subsets: Mapping[str, Sequence[Outcome]]) -> dict[str, Any]:
     """
     reports, scored = {}, []
     for index, (name, outcomes) in enumerate(subsets.items()):
-        groups = [[outcome.hit for outcome in outcomes if outcome.flawless == side] for side in (False, True)]
-        error, correct = (
-            _means(hits, 2 * index + side) if hits else None for side, hits in enumerate(groups)
-        )
-        f1 = None if error is None or correct is None else harmonic_mean(error, correct)
+        error, correct, f1 = _resampled(outcomes, index)
         scored += [] if f1 is None else [f1]
         reports[name] = {
             **_with_interval("f1", f1),
@@ -45,10 +41,32 @@ def first_error_f1(subsets: Mapping[str, Sequence[Outcome]]) -> dict[str, Any]:
         }
         if f1 is None:
             lacking = " and no ".join(
-                kind for kind, hits in zip(("wrong", "right"), groups, strict=True) if not hits
+                kind for kind, hits in (("wrong", error), ("right", correct)) if hits is None
             )
             reports[name]["note"] = f"has no {lacking} solutions, so it has no F1 and is left out of the mean"
     return {**_with_interval("f1", jnp.stack(scored).mean(axis=0) if scored else None), "subsets": reports}
+
+
+def f1_difference(
+    first: Mapping[str, Sequence[Outcome]], second: Mapping[str, Sequence[Outcome]]
+) -> dict[str, Any]:
+    """The first's F1 less the second's, on the same items in the same order. Each resample serves both."""
+    differences = {}
+    for index, name in enumerate(first):
+        ours, theirs = (_resampled(outcomes[name], index)[2] for outcomes in (first, second))
+        differences[name] = None if ours is None or theirs is None else ours - theirs
+    scored = [difference for difference in differences.values() if difference is not None]
+    return {
+        **_with_interval("difference", jnp.stack(scored).mean(axis=0) if scored else None),
+        "subsets": {name: _with_interval("difference", each) for name, each in differences.items()},
+    }
+
+
+def _resampled(outcomes: Sequence[Outcome], index: int) -> tuple[Array | None, Array | None, Array | None]:
+    """The hit rates with and without an error, and F1. `index` and the groups' sizes decide the resamples."""
+    groups = [[outcome.hit for outcome in outcomes if outcome.flawless == side] for side in (False, True)]
+    error, correct = (_means(hits, 2 * index + side) if hits else None for side, hits in enumerate(groups))
+    return error, correct, None if error is None or correct is None else harmonic_mean(error, correct)
 
 
 def rate(name: str, values: Sequence[float]) -> dict[str, Any]:

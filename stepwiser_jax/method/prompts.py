@@ -1,4 +1,4 @@
-"""The policy's and the judge's prompts, as Jinja templates that users can replace."""
+"""The policy's, the judges' and the teacher's prompts, as Jinja templates that users can replace."""
 
 import functools
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from etils import epath
 from jinja2.sandbox import SandboxedEnvironment
 
 from stepwiser_jax.method.chunks import escape
+from stepwiser_jax.method.segmentation import lines
 from stepwiser_jax.runtime.settings import Settings
 
 _POLICY = """\
@@ -19,15 +20,61 @@ and the final answer in \\boxed{}.
 {{ problem }}"""
 
 # The new chunk comes last, so that all the prompts of one solution share a prefix.
-_JUDGE = """\
-Below are a problem and the start of a solution, in chunks. Judge only the last chunk. Say what it sets out \
-to do, then check its logic and arithmetic for explicit errors. A chunk that calculates nothing can be right. \
-End with \\boxed{Positive} if it is right, or \\boxed{Negative} if it is wrong.
+_SO_FAR = """
 
 Problem: {{ problem }}
 
 {% for text in previous %}<chunk>{{ text }}</chunk>
 {% endfor %}<chunk>{{ chunk }}</chunk>"""
+
+_JUDGE = """\
+Below are a problem and the start of a solution, in chunks. Judge only the last chunk. Say what it sets out \
+to do, then check its logic and arithmetic for explicit errors. A chunk that calculates nothing can be right. \
+End with \\boxed{Positive} if it is right, or \\boxed{Negative} if it is wrong."""
+
+_VERDICT_ONLY = """\
+Below are a problem and the start of a solution, in chunks. Judge only the last chunk. A chunk that calculates \
+nothing can be right. Reply with nothing but \\boxed{Positive} if it is right, or \\boxed{Negative} if it is wrong."""
+
+_DISCRIMINATIVE = """\
+I will give you a solution to this problem, one chunk at a time. Reply + to a right chunk and - to a wrong one.
+
+Problem: {{ problem }}"""
+
+_BASE = """\
+Solve the problem step by step, and put the final answer in \\boxed{}.
+
+{{ problem }}"""
+
+_DIVIDE = """\
+Divide the solution below into chunks. A chunk serves one purpose and reads without a break, so a formula stays \
+with the words that lead to it. Start a new chunk where the work turns to something else. """
+
+_TAGS = """\
+Reply with the whole solution, each chunk between <chunk> and </chunk>. Copy it exactly, mistakes and all.
+
+Problem: {{ problem }}
+
+Solution:
+{{ solution }}"""
+
+_BOUNDARIES = """\
+Its lines are numbered. Reply with the number of each chunk's first line, in one box, such as \\boxed{1, 4, 6}.
+
+Problem: {{ problem }}
+
+Solution:
+{% for line in lines %}[{{ loop.index }}] {{ line }}
+{% endfor %}"""
+
+_SAMPLES = {"problem": "?", "chunk": "?", "previous": ["?"], "solution": "?", "lines": ["?"]}
+_NEEDS = {
+    "judge": "chunk",
+    "verdict_only": "chunk",
+    "teacher_tags": "solution",
+    "teacher_boundaries": "lines",
+}
+"""Beside `problem`."""
 
 _JINJA = SandboxedEnvironment(undefined=jinja2.StrictUndefined)
 _compile = functools.cache(_JINJA.from_string)
@@ -38,14 +85,24 @@ class Prompts(Settings):
 
     policy: str = _POLICY
     """Uses `problem`."""
-    judge: str = _JUDGE
+    judge: str = _JUDGE + _SO_FAR
     """Uses `problem`, `chunk` and, if it likes, the list `previous`."""
+    verdict_only: str = _VERDICT_ONLY + _SO_FAR
+    """Takes the place of `judge` where there is no analysis."""
+    discriminative: str = _DISCRIMINATIVE
+    """Opens the discriminative judge's chat. Uses `problem`."""
+    base: str = _BASE
+    """Asks the base model for the responses that a teacher segments. Uses `problem`."""
+    teacher_tags: str = _DIVIDE + _TAGS
+    """Uses `problem` and `solution`."""
+    teacher_boundaries: str = _DIVIDE + _BOUNDARIES
+    """Uses `problem` and the list `lines`."""
 
-    @pydantic.field_validator("policy", "judge")
+    @pydantic.field_validator("*")
     @classmethod
     def _read_and_check(cls, template: str, info: pydantic.ValidationInfo) -> str:
-        required = {"problem"} if info.field_name == "policy" else {"problem", "chunk"}
-        allowed = required if info.field_name == "policy" else required | {"previous"}
+        required = {"problem", _NEEDS.get(info.field_name or "", "problem")}
+        allowed = required | {"previous"} if "chunk" in required else required
         try:
             if template.endswith(".jinja"):
                 template = epath.Path(template).read_text()
@@ -54,7 +111,7 @@ class Prompts(Settings):
                 raise ValueError(
                     f"must use {sorted(required)} and may use {sorted(allowed)}, but uses {sorted(used)}"
                 )
-            _compile(template).render(problem="?", previous=["?"], chunk="?")
+            _compile(template).render(_SAMPLES)
         except (OSError, jinja2.TemplateError) as error:
             raise ValueError(f"can't use the template: {error}") from None
         return template
@@ -62,6 +119,12 @@ class Prompts(Settings):
 
 def policy_prompt(template: str, problem: str) -> str:
     return _compile(template).render(problem=escape(problem))
+
+
+def teacher_prompt(template: str, problem: str, solution: str) -> str:
+    """`solution` must hold no chunk tag."""
+    numbered = [line.strip() for line in lines(solution)]
+    return _compile(template).render(problem=escape(problem), solution=solution, lines=numbered)
 
 
 def judge_prompt(template: str, problem: str, steps: Sequence[str]) -> str:

@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 BOX = "\\boxed{"
 VERDICTS = {True: BOX + "Positive}", False: BOX + "Negative}"}
+
+Rating = Literal["negative", "positive", "neutral"]
+"""A neutral step is not wrong, and makes no progress. The order is that of a classifier's classes."""
 
 _VERDICT = re.compile(
     r"\s*(?:\\(?:text|textbf|mathrm|mathbf)\s*\{)?\s*(positive|negative)[\s.}]*", re.I | re.A

@@ -1,7 +1,7 @@
 """The shape of a decoder, and one description of its weights for sharding, initialising and loading."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -38,11 +38,16 @@ class Architecture:
     rope_theta: float = 10_000.0
     rope_scaling: tuple[float, float, float, float] | None = None
     """Llama 3's factor, low and high frequency factors, and original context."""
+    classes: int = 0
+    """If not 0, the head scores this many classes in place of the vocabulary."""
 
     @property
     def group(self) -> int:
         """Query heads per KV head."""
         return self.heads // self.kv_heads
+
+    def with_classes(self, classes: int) -> "Architecture":
+        return replace(self, classes=classes, tied=False)
 
 
 class Weight(NamedTuple):
@@ -78,11 +83,12 @@ def describe(arch: Architecture) -> dict[str, Weight]:
     if arch.family == "qwen3":
         layer |= {"query_norm": head_scale, "key_norm": head_scale}
     table = Weight({"vocabulary": arch.vocabulary} | hidden, 0, reads)
+    classifier = Weight({"classes": arch.classes} | hidden, 0, 0)
     return {
         "embedding": table,
         **{f"layer{index}_{name}": weight for index in range(arch.layers) for name, weight in layer.items()},
         "final_norm": scale,
-        **({} if arch.tied else {"head": table}),
+        **({} if arch.tied else {"head": classifier if arch.classes else table}),
     }
 
 

@@ -162,7 +162,7 @@ class Decoder(nnx.Module):
 
     def logits(self, hidden: Array) -> Array:
         logits = linear(hidden, self.head[...].astype(self.dtype))
-        if self.arch.tokens < self.arch.vocabulary:
+        if self.arch.tokens < self.arch.vocabulary and not self.arch.classes:
             return jnp.where(jnp.arange(self.arch.vocabulary) < self.arch.tokens, logits, -jnp.inf)
         return logits
 

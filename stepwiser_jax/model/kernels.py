@@ -22,13 +22,15 @@ def choose_kernel(
     attention: Attention, mesh: Mesh, head_size: int, dtype: str, trial: Callable[[Kernel], list[Array]]
 ) -> Kernel:
     """The platform's kernel, if on these devices it gives what plain attention does in a small `trial`."""
-    kernel = (
-        "plain" if attention == "plain" else native_kernel(mesh.devices.flat[0].platform, head_size, dtype)
-    )
+    kernel = wanted_kernel(attention, mesh, head_size, dtype)
     if kernel != "plain" and (fault := kernel_fault(kernel, trial)):
         log.warning(f"the {kernel} attention kernel {fault}, so plain attention is used")
         return "plain"
     return kernel
+
+
+def wanted_kernel(attention: Attention, mesh: Mesh, head_size: int, dtype: str) -> Kernel:
+    return "plain" if attention == "plain" else native_kernel(mesh.devices.flat[0].platform, head_size, dtype)
 
 
 def kernel_fault(kernel: Kernel, trial: Callable[[Kernel], list[Array]]) -> str | None:

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from stepwiser_jax.model.architecture import Architecture, Weights
+from stepwiser_jax.model.architecture import TRAINING, Architecture, Weights, shardings
 from stepwiser_jax.model.tokenizer import Tokenizer
 
 Precision = Literal["auto", "float32", "bfloat16"]
@@ -17,6 +18,14 @@ class Model:
     weights: Weights
     """In float32, sharded for training."""
     tokenizer: Tokenizer
+
+    def as_classifier(self, classes: int, mesh: Mesh) -> "Model":
+        """With a head of zeros, unless it has one for as many classes."""
+        if self.arch.classes == classes:
+            return self
+        arch = self.arch.with_classes(classes)
+        head = jnp.zeros((classes, arch.hidden), device=shardings(arch, mesh, TRAINING)["head"])
+        return Model(arch, self.weights | {"head": head}, self.tokenizer)
 
 
 def compute_dtype(precision: Precision, mesh: Mesh) -> str:

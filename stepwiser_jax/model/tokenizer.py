@@ -16,7 +16,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from stepwiser_jax.method.chunks import CLOSE, OPEN
 from stepwiser_jax.runtime.errors import UserError
 
-_PLACEHOLDER = "\U0010fffdcontent\U0010fffd"
+_PLACEHOLDER, _REPLY = "\U0010fffdcontent\U0010fffd", "\U0010fffdreply\U0010fffd"
 # Some chat templates print today's date, or open a thinking block. Prompts must not change from day to day.
 _TEMPLATE_VARIABLES = {"date_string": "26 Jul 2024", "enable_thinking": False}
 
@@ -75,8 +75,19 @@ class Tokenizer:
         """Ids of a chat in which the user has said `text` and the model is about to reply."""
         if not self._control_pattern.search(text):
             return self._full.encode(self._chat(text), add_special_tokens=False).ids
+        return self._fill(self._chat(_PLACEHOLDER), text)
+
+    def follow_up(self, text: str) -> list[int]:
+        """Ids that end the model's reply, have the user say `text`, and open the next reply."""
+        return self._fill(self._between_replies, text)
+
+    @functools.cached_property
+    def _between_replies(self) -> str:
+        return self._chat("?", _REPLY, _PLACEHOLDER).partition(_REPLY)[2]
+
+    def _fill(self, frame: str, text: str) -> list[int]:
         ids: list[int] = []
-        for part in self._control_pattern.split(self._chat(_PLACEHOLDER)):
+        for part in self._control_pattern.split(frame):
             ids += (
                 [self._controls[part]]
                 if part in self._controls
@@ -91,13 +102,13 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return b"".join(self.pieces(ids)).decode(errors="replace")
 
-    def _chat(self, user: str, reply: str | None = None) -> str:
+    def _chat(self, *texts: str) -> str:
+        """The user and the model take turns."""
         turns = [
-            {"role": "user", "content": user},
-            *([{"role": "assistant", "content": reply}] if reply else []),
+            {"role": "assistant" if at % 2 else "user", "content": text} for at, text in enumerate(texts)
         ]
         return self._wrapped.apply_chat_template(
-            turns, tokenize=False, add_generation_prompt=not reply, **_TEMPLATE_VARIABLES
+            turns, tokenize=False, add_generation_prompt=len(turns) % 2 == 1, **_TEMPLATE_VARIABLES
         )
 
     def _end_of_turn(self) -> int:

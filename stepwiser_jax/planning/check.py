@@ -28,7 +28,9 @@ from stepwiser_jax.sampling.cache import paged_trial
 from stepwiser_jax.sampling.requests import Request, Sampling
 from stepwiser_jax.sampling.sampler import Sampler
 from stepwiser_jax.stages.evaluate import load_items
-from stepwiser_jax.stages.reuse import borrow
+from stepwiser_jax.stages.reuse import borrow, find_model
+from stepwiser_jax.stages.teacher import remote_teacher
+from stepwiser_jax.tasks.maths import Maths
 from stepwiser_jax.training.checkpoints import Checkpoints, load_model
 from stepwiser_jax.training.losses import Loss
 from stepwiser_jax.training.packing import Example, pack
@@ -43,6 +45,7 @@ def check(config: Config, show: Callable[[str], None]) -> None:
             trials.devices,
             trials.storage,
             trials.data,
+            *([trials.teacher] if config.segment.teacher and config.computes("segment") else []),
             trials.model,
             trials.kernels,
             trials.checkpoint,
@@ -88,14 +91,24 @@ class _Trials:
         with closing(load_task(self._config.task, self._config.seed)) as task:
             problems = task.splits["train"]
             self._texts = [problem.solution or problem.text for problem in problems[:1000]]
-            if not any(task.check(p.answer, f"\\boxed{{{p.answer}}}").correct for p in problems[:20]):
+            grades = (task.check(p.answer, f"\\boxed{{{p.answer}}}") for p in problems[:20])
+            if isinstance(task, Maths) and not any(grade.correct for grade in grades):
                 raise UserError("the answer checker accepts none of 20 reference answers")
             items = load_items(self._config.evaluate, task) if "evaluate" in self._config.stages else []
         return f"{len(problems):,} training problems and {len(items):,} evaluation items"
 
+    def teacher(self) -> str:
+        teacher = self._config.segment.teacher
+        assert teacher
+        if not teacher.url:
+            find_model(teacher.model, self._mesh)
+            return f"{teacher.model} is at hand, and the mesh divides it"
+        remote_teacher(teacher)
+        return f"{teacher.model} answers at {teacher.url}"
+
     def model(self) -> str:
         c = self._config
-        if lender := c.reuse.annotations or c.reuse.policy:
+        if lender := c.reuse.lender:
             self._model = load_model(borrow(lender, "sft").path / "latest", self._mesh)
         else:
             self._model = StartingModel(c.model, self._mesh, c.seed).load(self._texts)

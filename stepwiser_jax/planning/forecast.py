@@ -2,16 +2,25 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
 
-from stepwiser_jax.config import Config
+from stepwiser_jax.config import STAGES, Config
 from stepwiser_jax.model.architecture import Architecture, describe
 from stepwiser_jax.model.heads import spread
 from stepwiser_jax.model.model import compute_dtype
 from stepwiser_jax.planning.hardware import Chip
+from stepwiser_jax.planning.shapes import Shapes
 from stepwiser_jax.runtime.mesh import replicas
+
+_BOUNDARY_TOKENS = 3
+"""For each chunk, in a teacher's list of them."""
+
+
+class Cost(NamedTuple):
+    tokens: float
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,11 @@ class Speeds:
         step = size * read / bandwidth + rows / self.forward
         return step, rows / step
 
+    def sampling(self, count: float, length: float, prefix: float, sharing: float) -> Cost:
+        """Of `count` rollouts, of which every `sharing` have one prefill."""
+        rate = self.decoding(length / 2, prefix)[1]
+        return Cost(count * length, count * (length / rate + prefix / sharing / self.forward))
+
     @property
     def _parameters(self) -> int:
         """Those that are multiplied: an embedding that isn't also the head is only looked up."""
@@ -53,73 +67,101 @@ class Speeds:
         return sum(math.prod(w.shape) for name, w in weights.items() if name != "embedding" or self.arch.tied)
 
 
-def forecast(policy: Speeds, judge: Speeds) -> dict[str, Any]:
+def forecast(c: Config, shapes: Shapes, mesh: Mesh, chip: Chip) -> dict[str, Any]:
+    a, (policy, judge) = c.forecast, (Speeds(c, arch, mesh, chip) for arch in shapes[:2])
+    response, searched = min(a.response_tokens, c.annotate.max_tokens), c.search.problems or 1000
+    problems, teacher = min(c.segment.problems or a.problems, a.problems), c.segment.teacher
+    solutions = problems * (min(c.segment.keep, c.segment.responses) if teacher else 1)
+    tuning = (
+        c.sft.steps * c.sft.batch * c.sft.length if c.sft.steps else solutions * (a.prompt_tokens + response)
+    )
+    costs = {
+        "sft": [Cost(tuning, tuning / policy.training(c.sft.remat))],
+        "annotate": _annotating(policy, response),
+        "train_judge": _training(judge, response),
+        "evaluate": [
+            _judging(judge, 2 * (c.evaluate.items or 3400) * a.chunks * c.evaluate.votes, response, a.chunks)
+        ],
+        "search": [
+            policy.sampling(3 * searched, response, a.prompt_tokens, 1),
+            _judging(judge, 2 * searched * a.chunks, response, 1 if c.judge.one_pass else a.chunks),
+        ],
+    }
+    asked = None
+    if teacher and c.computes("segment"):
+        requests, prompt = (
+            solutions * min(a.teacher_attempts, teacher.attempts),
+            2 * a.prompt_tokens + response,
+        )
+        reply = response if teacher.reply == "tags" else _BOUNDARY_TOKENS * a.chunks
+        counts = {"requests": requests, "prompt_tokens": requests * prompt, "reply_tokens": requests * reply}
+        asked = {"endpoint": bool(teacher.url), **{name: round(count) for name, count in counts.items()}}
+        responses = (problems + 2 * c.segment.compared_problems) * c.segment.responses
+        costs["segment"] = [policy.sampling(responses, response, a.prompt_tokens, c.segment.responses)]
+        if shapes.teacher:
+            costs["segment"].append(
+                Speeds(c, shapes.teacher, mesh, chip).sampling(requests, reply, prompt, 1)
+            )
+    stages = {}
+    for stage in (stage for stage in STAGES if stage in costs and c.computes(stage)):
+        tokens, hours = (
+            sum(cost.tokens for cost in costs[stage]),
+            sum(cost.seconds for cost in costs[stage]) / 3600,
+        )
+        stages[stage] = {
+            "tokens": round(tokens),
+            "hours": round(hours, 2),
+            "chip_hours": round(hours * mesh.size, 1),
+        }
+    return {"stages": stages, "teacher": asked, "assumptions": a.model_dump()}
+
+
+def _annotating(policy: Speeds, response: float) -> list[Cost]:
     c, a = policy.config, policy.config.forecast
-    response, reply = min(a.response_tokens, c.annotate.max_tokens), min(a.reply_tokens, c.judge.max_tokens)
-    asked = 2 * a.prompt_tokens + response / 2
-
-    def sampling(
-        speeds: Speeds, count: float, length: float, prefix: float, sharing: float
-    ) -> tuple[float, float]:
-        """Tokens and seconds for `count` rollouts, of which every `sharing` have one prefill."""
-        rate = speeds.decoding(length / 2, prefix)[1]
-        return count * length, count * (length / rate + prefix / sharing / speeds.forward)
-
-    def total(*parts: tuple[float, float]) -> tuple[float, float]:
-        return sum(part[0] for part in parts), sum(part[1] for part in parts)
-
-    examples = min(c.segment.problems or a.problems, a.problems) * (a.prompt_tokens + response)
-    tuning = c.sft.steps * c.sft.batch * c.sft.length if c.sft.steps else examples
-
-    grpo, problems = c.train_judge, float(min(c.annotate.problems or a.problems, a.problems))
+    problems = float(min(c.annotate.problems or a.problems, a.problems))
     each = min(c.annotate.solutions, c.annotate.responses)
     solutions = problems * a.kept_problems * each
     if c.annotate.stop_when_enough:
-        solutions = min(
-            solutions, grpo.steps * grpo.batch / (a.chunks * (a.balanced_share if c.label.balance else 1))
-        )
+        read = c.train_judge.steps * c.train_judge.batch
+        solutions = min(solutions, read / (a.chunks * (a.balanced_share if c.label.balance else 1)))
         problems = min(problems, solutions / a.kept_problems)
     solutions += c.annotate.validation_problems * a.kept_problems * each
     per_solution = (
         max(1, a.chunks - 1) * c.annotate.rollouts * (a.adaptive_share if c.annotate.adaptive else 1)
     )
     responses = (problems + c.annotate.validation_problems) * c.annotate.responses
+    return [
+        policy.sampling(responses, response, a.prompt_tokens, c.annotate.responses),
+        policy.sampling(solutions * per_solution, response / 2, a.prompt_tokens + response, per_solution),
+    ]
 
-    replies = grpo.steps * grpo.batch * grpo.group
-    trained = replies * (1 if grpo.kl else a.groups_with_signal) * (reply + asked / grpo.group)
+
+def _training(judge: Speeds, response: float) -> list[Cost]:
+    c, a = judge.config.train_judge, judge.config.forecast
+    prompts, (asked, reply) = c.steps * c.batch, _judge_tokens(judge.config, response)
+    costs = [_judging(judge, c.steps / c.validate_every * c.validation_examples, response, 1)]
+    if not judge.config.judge.one_pass:
+        draws = 1 + c.resample * (1 - a.groups_with_signal)
+        costs.append(_judging(judge, prompts * c.group * draws, response, c.group))
+    if not c.uses_grpo(judge.config.judge):
+        trained = prompts * (asked + reply)
+        return [*costs, Cost(trained, trained / judge.training(c.remat))]
+    trained = prompts * c.group * (1 if c.kl else a.groups_with_signal) * (reply + asked / c.group)
     # Every step waits for its longest reply.
-    stragglers = grpo.steps * min(4 * reply, c.judge.max_tokens) * judge.decoding(reply / 2, asked)[0]
-    validated = grpo.steps / grpo.validate_every * grpo.validation_examples
-    searched = c.search.problems or 1000
-    stages = {
-        "sft": (tuning, tuning / policy.training(c.sft.remat)),
-        "annotate": total(
-            sampling(policy, responses, response, a.prompt_tokens, c.annotate.responses),
-            sampling(
-                policy, solutions * per_solution, response / 2, a.prompt_tokens + response, per_solution
-            ),
-        ),
-        "train_judge": total(
-            sampling(judge, replies, reply, asked, grpo.group),
-            sampling(judge, validated, reply, asked, 1),
-            (trained, trained / judge.training(grpo.remat) + trained / judge.forward + stragglers),
-        ),
-        "evaluate": sampling(judge, 2 * (c.evaluate.items or 3400) * a.chunks, reply, asked, a.chunks),
-        "search": total(
-            sampling(policy, 3 * searched, response, a.prompt_tokens, 1),
-            sampling(judge, 2 * searched * a.chunks, reply, asked, a.chunks),
-        ),
-    }
-    reused = ("sft", "annotate") if c.reuse.annotations else ("sft",) if c.reuse.policy else ()
-    return {
-        "stages": {
-            stage: {
-                "tokens": round(tokens),
-                "hours": round(seconds / 3600, 2),
-                "chip_hours": round(seconds / 3600 * policy.mesh.size, 1),
-            }
-            for stage, (tokens, seconds) in stages.items()
-            if stage in c.stages and stage not in reused
-        },
-        "assumptions": a.model_dump(),
-    }
+    stragglers = (
+        c.steps * min(4 * reply, judge.config.judge.reply_tokens) * judge.decoding(reply / 2, asked)[0]
+    )
+    return [*costs, Cost(trained, trained / judge.training(c.remat) + trained / judge.forward + stragglers)]
+
+
+def _judging(judge: Speeds, steps: float, response: float, sharing: float) -> Cost:
+    asked, reply = _judge_tokens(judge.config, response)
+    if reply:
+        return judge.sampling(steps, reply, asked, sharing)
+    return Cost(steps * asked / sharing, steps * asked / sharing / judge.forward)
+
+
+def _judge_tokens(c: Config, response: float) -> tuple[float, float]:
+    """Of a prompt and of a reply."""
+    seen = response if c.judge.one_pass else response / 2
+    return 2 * c.forecast.prompt_tokens + seen, min(c.forecast.reply_tokens, c.judge.reply_tokens)

@@ -11,10 +11,12 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from stepwiser_jax.config import Config
+from stepwiser_jax.judging.one_pass import batch_shape, class_probabilities
 from stepwiser_jax.model.architecture import SAMPLING, TRAINING, Architecture, abstract_weights
 from stepwiser_jax.model.heads import spread
-from stepwiser_jax.model.kernels import Attention, Kernel, native_kernel
+from stepwiser_jax.model.kernels import Attention, Kernel, wanted_kernel
 from stepwiser_jax.model.model import compute_dtype
+from stepwiser_jax.planning.shapes import Shapes
 from stepwiser_jax.runtime.mesh import BATCH, host_mesh, replicas
 from stepwiser_jax.runtime.progress import log
 from stepwiser_jax.sampling import batches, steps
@@ -44,30 +46,38 @@ class Layout:
     config: Config
     mesh: Mesh
 
-    def programs(self, policy: Architecture, judge: Architecture) -> Iterator[Program]:
+    def programs(self, shapes: Shapes) -> Iterator[Program]:
         """Each program at its largest shapes, with all that is resident at its worst moment."""
-        c = self.config
-        if "sft" in c.stages and not (c.reuse.policy or c.reuse.annotations):
+        c, (policy, judge, teacher) = self.config, shapes
+        if teacher:
+            yield from self._sampling("teacher_", teacher, self._loaded(teacher, self._sampler(teacher)))
+        if c.computes("sft"):
             yield from self._training("sft", policy, c.sft, Loss(), c.sft.length, {})
-        # A model's master weights are loaded before its sampler is made from them.
-        cases = [
-            (arch, self._sampler(arch) | {"master weights": _bytes(self._master(arch))})
-            for arch in (policy, judge)
-        ]
-        if "search" in c.stages:
-            both = cases[1][1] | {"the policy's sampler": sum(self._sampler(policy).values())}
-            cases += [(policy, both), (judge, both)]
-        if "train_judge" in c.stages:
-            reference = {"reference weights": _bytes(self._master(judge))} if c.train_judge.kl else {}
-            loss, length = c.train_judge.loss((0, 1)), c.train_judge.row_length(c.judge, judge.context)
-            grpo = list(
-                self._training("grpo", judge, c.train_judge, loss, length, self._sampler(judge) | reference)
+        judging = self._sampler(judge) | ({"cache": 0} if c.judge.one_pass else {})
+        as_policy, as_judge = [self._loaded(policy, self._sampler(policy))], [self._loaded(judge, judging)]
+        if c.computes("search"):
+            both = as_judge[0] | {"the policy's sampler": sum(self._sampler(policy).values())}
+            as_policy, as_judge = [*as_policy, both], [*as_judge, both]
+        if c.computes("train_judge"):
+            trainer, name = c.train_judge, "grpo" if c.train_judge.uses_grpo(c.judge) else "judge_sft"
+            reference = {"reference weights": _bytes(self._master(judge))} if trainer.kl else {}
+            loss, length = trainer.loss(c.judge, (0, 1)), trainer.row_length(c.judge, judge.context)
+            training = list(self._training(name, judge, trainer, loss, length, judging | reference))
+            as_judge.append(training[0].resident | {"gradient": 0})
+            yield from training
+        same_programs = policy == judge and not c.judge.one_pass
+        if same_programs or not c.task.steps:
+            yield from self._sampling(
+                "", policy, _worst(as_policy + as_judge if same_programs else as_policy)
             )
-            cases.append((judge, grpo[0].resident | {"gradient": 0}))
-            yield from grpo
-        for arch in dict.fromkeys((policy, judge)):
-            worst = max((held for user, held in cases if user == arch), key=lambda held: sum(held.values()))
-            yield from self._sampling("" if arch == policy else "judge_", arch, worst)
+        if c.judge.one_pass:
+            yield from self._scoring(judge, _worst(as_judge))
+        elif not same_programs:
+            yield from self._sampling("judge_", judge, _worst(as_judge))
+
+    def _loaded(self, arch: Architecture, serving: Resident) -> Resident:
+        """A model's master weights are loaded before its sampler is made from them."""
+        return serving | {"master weights": _bytes(self._master(arch))}
 
     def _training(
         self, name: str, arch: Architecture, config: TrainerConfig, loss: Loss, length: int, others: Resident
@@ -103,11 +113,7 @@ class Layout:
         mesh, config = self._host, self.config.sampler
         static = spread(arch, mesh), mesh, self._kernel(arch, config.attention)
         sizes, state = (config.page_size, config.longest(arch.context)), self._sampler_state(arch)
-        gather = gather_program(arch, self.mesh, self._dtype)
-        # The old copy is freed first, and the new one is this program's output.
-        yield Program(
-            f"{prefix}move_weights", resident | {"sampler weights": 0}, gather, (self._master(arch),)
-        )
+        yield self._moving(prefix, arch, resident)
         pages = _by_row(mesh, batches.prefill_batch([], config.prefill_pages, *sizes))
         yield Program(f"{prefix}prefill", resident, steps.prefill, (*static, *state, pages))
         rows = _by_row(mesh, batches.decode_batch([], config.rows, *sizes))
@@ -117,12 +123,33 @@ class Layout:
             f"{prefix}decode", resident, steps.decode, (*static, config.page_size, *state, rows, rule, fewest)
         )
 
+    def _scoring(self, arch: Architecture, resident: Resident) -> Iterator[Program]:
+        yield self._moving("judge_", arch, resident)
+        c, mesh = self.config, self._host
+        rows, length = batch_shape(c.judge.longest_prompt(arch.context))
+        static = (
+            spread(arch, mesh),
+            mesh,
+            self._kernel(arch, c.sampler.attention),
+            tuple(range(c.judge.classes)),
+        )
+        batch = _by_row(mesh, next(stack([empty_row(length)], rows)))
+        yield Program(
+            "judge_scores", resident, class_probabilities, (*static, self._sampler_state(arch)[0], batch)
+        )
+
+    def _moving(self, prefix: str, arch: Architecture, resident: Resident) -> Program:
+        """The old copy is freed first, and the new one is this program's output."""
+        gather = gather_program(arch, self.mesh, self._dtype)
+        return Program(
+            f"{prefix}move_weights", resident | {"sampler weights": 0}, gather, (self._master(arch),)
+        )
+
     def _master(self, arch: Architecture) -> Any:
         return abstract_weights(arch, self.mesh, TRAINING)
 
     def _kernel(self, arch: Architecture, attention: Attention) -> Kernel:
-        platform = self.mesh.devices.flat[0].platform
-        return "plain" if attention == "plain" else native_kernel(platform, arch.head_size, self._dtype)
+        return wanted_kernel(attention, self.mesh, arch.head_size, self._dtype)
 
     @property
     def _host(self) -> Mesh:
@@ -159,6 +186,10 @@ def measure(program: Program, limit: int) -> dict[str, Any]:
         "kernels": sorted(set(re.findall(r"%(paged_tile_attention|splash_mha_[a-z]+)\S* = ", text))),
         "gathered_shapes": sorted(set(gathers)),
     }
+
+
+def _worst(moments: list[Resident]) -> Resident:
+    return max(moments, key=lambda held: sum(held.values()))
 
 
 def _bytes(arrays: Any) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from stepwiser_jax.config import Config
-from stepwiser_jax.planning.forecast import Speeds, forecast
+from stepwiser_jax.planning.forecast import forecast
 from stepwiser_jax.planning.hardware import CHIPS, GIB, absent_devices
 from stepwiser_jax.planning.memory import Layout, measure
 from stepwiser_jax.planning.shapes import architectures
@@ -17,7 +17,7 @@ _MARGIN = 0.97
 def plan(config: Config, topology: str) -> dict[str, Any]:
     devices = absent_devices(topology)
     mesh, chip, shapes = make_mesh(config.mesh, devices), CHIPS[devices[0].device_kind], architectures(config)
-    limit, programs = int(chip.memory * GIB * _MARGIN), list(Layout(config, mesh).programs(*shapes))
+    limit, programs = int(chip.memory * GIB * _MARGIN), list(Layout(config, mesh).programs(shapes))
     # Compiling takes minutes, and is of no use while some program's arrays alone don't fit.
     hopeless = any(sum(program.resident.values()) > limit for program in programs)
     rows = [measure(program, 0 if hopeless else limit) for program in programs]
@@ -30,7 +30,7 @@ def plan(config: Config, topology: str) -> dict[str, Any]:
         "hbm_limit_bytes": limit,
         "programs": rows,
         "advice": list(dict.fromkeys(line for row in too_large for line in _advice(config, row, limit))),
-        "forecast": forecast(*(Speeds(config, arch, mesh, chip) for arch in shapes)),
+        "forecast": forecast(config, shapes, mesh, chip),
     }
 
 
@@ -51,7 +51,7 @@ def _advice(config: Config, row: dict[str, Any], limit: int) -> Iterator[str]:
         yield "Raise mesh.tensor, up to the chips of one host: each replica holds all the weights."
     if "cache" in large:
         yield "Lower sampler.cache_tokens."
-    if "working" in large and row["name"] in ("sft", "grpo"):
+    if "working" in large and row["name"] in ("sft", "grpo", "judge_sft"):
         trainer = getattr(config, stage)
         yield f"Lower the working memory of {stage}: " + (
             f"{stage}.micro_batch=1."

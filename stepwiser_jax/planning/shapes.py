@@ -1,16 +1,16 @@
 """The architectures that a config trains, found with no weights and no network."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import huggingface_hub
-from etils import epath
 
 from stepwiser_jax.config import Config
 from stepwiser_jax.model.architecture import Architecture
 from stepwiser_jax.model.huggingface import read_architecture
 from stepwiser_jax.model.weight_files import read_json
 from stepwiser_jax.runtime.errors import UserError
-from stepwiser_jax.stages.reuse import borrow
+from stepwiser_jax.stages.reuse import borrow, stored_model
 from stepwiser_jax.training.checkpoints import load_architecture
 
 _PAPERS_MODELS = {
@@ -23,20 +23,34 @@ _PAPERS_MODELS = {
 }
 
 
-def architectures(config: Config) -> tuple[Architecture, Architecture]:
-    """The policy's and the judge's."""
-    if lender := config.reuse.annotations or config.reuse.policy:
+class Shapes(NamedTuple):
+    policy: Architecture
+    judge: Architecture
+    teacher: Architecture | None
+    """If the run's own devices serve it."""
+
+
+def architectures(config: Config) -> Shapes:
+    if lender := config.reuse.lender:
         policy = load_architecture(borrow(lender, "sft").path / "latest")
     elif scratch := config.model.scratch:
         policy = scratch.architecture(scratch.vocabulary)
     else:
         policy = _published(config.model.source or "", config.model.revision)
-    if not (judge := config.reuse.judge):
-        return policy, policy
-    if (epath.Path(judge).expanduser() / "run.json").exists():
-        return policy, load_architecture(borrow(judge, "train_judge").path / "best")
-    name, _, revision = judge.partition("@")
-    return policy, _published(name, revision or None)
+    judge = _named(config.reuse.judge) if config.reuse.judge else policy
+    teacher = config.segment.teacher
+    return Shapes(
+        policy,
+        judge.with_classes(config.judge.classes) if config.judge.kind == "classifier" else judge,
+        _named(teacher.model) if teacher and not teacher.url and config.computes("segment") else None,
+    )
+
+
+def _named(source: str) -> Architecture:
+    if stored := stored_model(source):
+        return load_architecture(stored[1])
+    name, _, revision = source.partition("@")
+    return _published(name, revision or None)
 
 
 def _published(source: str, revision: str | None) -> Architecture:

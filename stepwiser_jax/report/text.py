@@ -7,6 +7,9 @@ from typing import Any
 
 from stepwiser_jax.runtime.store import Folder, Row
 
+_POSITIONS = 10
+_COMPARED = ("steps", "tokens", "accuracy")
+
 
 def describe_run(folders: Mapping[str, Folder]) -> str:
     lines = [
@@ -44,7 +47,43 @@ def describe_scores(report: Mapping[str, Any]) -> str:
                 if (count := coverage["unknown_ids"])
                 else []
             ),
+            *_contamination(report),
+            *(_steps(report["steps"]) if report["steps"] else ()),
         ]
+    )
+
+
+def _contamination(report: Mapping[str, Any]) -> Iterator[str]:
+    if (count := report["contaminated_items"]) is not None:
+        rest = f" F1 on the others: {_figure(report['uncontaminated'], 'f1')}." if count else ""
+        yield f"{count} items pose a training problem.{rest}"
+
+
+def _steps(steps: Mapping[str, Any]) -> Iterator[str]:
+    yield ""
+    yield f"Up to the first error, {steps['scored']} of {steps['labelled']} steps have a prediction."
+    yield f"Balanced accuracy: {_figure(steps, 'balanced_accuracy')}."
+    if calibration := steps["calibration"]:
+        yield f"Calibration error: {calibration['error']:.2f}%. Brier score: {calibration['brier']:.3f}."
+    row = "{:<10}{:>8}{:>10}{:>8}{:>10}".format
+    yield row("position", "right", "accuracy", "wrong", "accuracy")
+    for at in steps["by_position"][:_POSITIONS]:
+        right, wrong = (_figure(at, f"{side}_accuracy") for side in ("right", "wrong"))
+        yield row(at["position"], at["right"], right, at["wrong"], wrong)
+    if len(steps["by_position"]) > _POSITIONS:
+        yield "--json has the later positions."
+
+
+def describe_comparison(report: Mapping[str, Any]) -> str:
+    row, sides = "{:<16}{:>8}{:>8}  {}".format, (report["first"], report["second"], report)
+    parts = {_printable(name): [side["subsets"][name] for side in sides] for name in report["subsets"]}
+    lines = [row("subset", "first", "second", "difference in F1 (95% paired interval)")]
+    for name, (*both, gap) in [*parts.items(), ("mean", list(sides))]:
+        lines.append(
+            row(name, *(_figure({"f1": side["f1"]}, "f1") for side in both), _figure(gap, "difference"))
+        )
+    return "\n".join(
+        [*lines, "", f"On the {report['items']} items that both predict; {report['unpaired']} others."]
     )
 
 
@@ -64,6 +103,8 @@ def describe_plan(plan: Mapping[str, Any]) -> str:
         lines += ["", "To make it fit:", *(f"- {line}" for line in plan["advice"])]
     stages, row = plan["forecast"]["stages"], "{:<14}{:>18,.0f}{:>9.1f}{:>12,.0f}".format
     totals = (sum(stage[key] for stage in stages.values()) for key in ("tokens", "hours", "chip_hours"))
+    asked = "The teacher gets about {requests:,} requests, reads {prompt_tokens:,} tokens and writes {reply_tokens:,}."
+    teacher = plan["forecast"]["teacher"]
     assumed = " ".join(f"forecast.{key}={value}" for key, value in plan["forecast"]["assumptions"].items())
     return "\n".join(
         [
@@ -73,6 +114,8 @@ def describe_plan(plan: Mapping[str, Any]) -> str:
             f"{'stage':<14}{'tokens':>18}{'hours':>9}{'chip-hours':>12}",
             *(row(name, *stage.values()) for name, stage in stages.items()),
             row("total", *totals),
+            *([asked.format(**teacher)] if teacher else []),
+            *(["Its endpoint's time and price come on top."] if teacher and teacher["endpoint"] else []),
             "",
             textwrap.fill(f"It assumes: {assumed}", 100),
         ]
@@ -84,7 +127,12 @@ def _headline(stage: str, s: Mapping[str, Any]) -> str:
         case "segment":
             return f"{s['solutions']:,} solutions of {s['chunks_per_solution']} chunks"
         case "sft":
-            return f"{s['steps']:,} steps to a loss of {s['loss']:.3f}"
+            changes = (
+                f"; {key} {s['before'][key]:.1f} -> {s['after'][key]:.1f}"
+                for key in _COMPARED
+                if "after" in s
+            )
+            return f"{s['steps']:,} steps to a loss of {s['loss']:.3f}{''.join(changes)}"
         case "annotate":
             return f"pass rate {s['pass_rate']:.1f}%; {s['chunks']:,} chunks from {s['generated_tokens']:,} tokens"
         case "label":

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from stepwiser_jax.judging.generative import GenerativeJudge, Key, Reply
+from stepwiser_jax.judging.interface import Key, Reply, StepJudge
 from stepwiser_jax.method.chunks import CLOSE
 from stepwiser_jax.method.verdicts import last_box
 from stepwiser_jax.sampling.requests import Request, Rollout, Sampling
@@ -69,7 +69,7 @@ class Search:
 
 def chunk_reset(
     policy: Policy,
-    judge: GenerativeJudge,
+    judge: StepJudge,
     problems: Sequence[Problem],
     sampling: Sampling,
     max_tokens: int,

@@ -9,11 +9,11 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from stepwiser_jax.method.chunks import tag
+from stepwiser_jax.method.chunks import Chunk, find_paragraphs, tag
 from stepwiser_jax.method.metrics import percent
 from stepwiser_jax.method.sequential import Estimate, Labeller, all_rollouts, estimates
 from stepwiser_jax.runtime import hosts
@@ -44,6 +44,8 @@ class AnnotateConfig(Settings):
     """Per problem. Problems whose responses are all right or all wrong are dropped."""
     solutions: PositiveInt = 16
     """Distinct responses labelled per problem, right and wrong ones in turn."""
+    steps: Literal["chunks", "blank_lines"] = "chunks"
+    """What is labelled: the policy's chunks, or the text between its blank lines."""
     rollouts: PositiveInt = 16
     """M: per chunk."""
     adaptive: bool = False
@@ -198,10 +200,15 @@ class _Annotator:
         first = seed_of(self.context.seed, "first", row["id"]) % 2 == 0
         for pair in itertools.zip_longest(sides[first].items(), sides[not first].items()):
             for ids, index in filter(None, pair):
-                if chunks := self.policy.chunks(ids):
+                if chunks := self._steps(ids):
                     yield Annotation(
                         row, index, list(ids), ids in sides[True], [chunk.end for chunk in chunks]
                     )
+
+    def _steps(self, response: Sequence[int]) -> list[Chunk]:
+        if self.config.steps == "chunks":
+            return self.policy.chunks(response)
+        return find_paragraphs(self.policy.sampler.tokenizer.pieces(response))
 
     def _candidates(self, row: Row) -> Iterator[tuple[int, list[int], Status]]:
         """The index, tokens and grade of the policy's responses, or of the solutions that the user brings."""
@@ -224,7 +231,7 @@ class _Annotator:
                 {
                     "index": each.solution,
                     "correct": each.correct,
-                    "chunks": [chunk.text for chunk in self.policy.chunks(each.prefix(len(each.ends)))],
+                    "chunks": [chunk.text for chunk in self._steps(each.prefix(len(each.ends)))],
                     "outcomes": [[outcome.status for outcome in drawn] for drawn in each.outcomes],
                     "rollout_tokens": sum(outcome.tokens for drawn in each.outcomes for outcome in drawn),
                 }

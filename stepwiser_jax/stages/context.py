@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from etils import epath
 from jax.sharding import Mesh
 
-from stepwiser_jax.judging.generative import GenerativeJudge, JudgeConfig
+from stepwiser_jax.judging.interface import JudgeConfig, StepJudge
+from stepwiser_jax.judging.loading import Card, make_judge
 from stepwiser_jax.method.prompts import Prompts
 from stepwiser_jax.model.model import Model, Precision
 from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
@@ -26,10 +27,14 @@ class Context:
     def load(self, checkpoint: epath.Path) -> Model:
         return load_model(checkpoint, self.mesh)
 
-    def policy(self, model: Model) -> Policy:
-        return Policy(Sampler(model, self.mesh, self.sampler, self.precision), self.prompts.policy)
+    def serve(self, model: Model) -> Sampler:
+        return Sampler(model, self.mesh, self.sampler, self.precision)
 
-    def judge(self, model: Model, config: JudgeConfig) -> GenerativeJudge:
-        return GenerativeJudge(
-            Sampler(model, self.mesh, self.sampler, self.precision), self.prompts.judge, config
-        )
+    def policy(self, model: Model) -> Policy:
+        return Policy(self.serve(model), self.prompts.policy)
+
+    def card(self, config: JudgeConfig) -> Card:
+        return Card(prompts=self.prompts, judge=config, precision=self.precision)
+
+    def judge(self, model: Model, config: JudgeConfig) -> StepJudge:
+        return make_judge(model, self.mesh, self.card(config), self.sampler)

@@ -1,12 +1,13 @@
 """Scores the judge, and the model that it started from, at finding a solution's first error."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from pydantic import NonNegativeFloat, PositiveInt
 
+from stepwiser_jax.data.predictions import from_judgments, save_predictions
 from stepwiser_jax.data.solutions import Item, read_items
-from stepwiser_jax.judging.generative import JudgeConfig
+from stepwiser_jax.judging.interface import JudgeConfig
 from stepwiser_jax.judging.judge import SHARD, judge_solutions
 from stepwiser_jax.judging.scoring import score
 from stepwiser_jax.method.chunks import segment
@@ -18,7 +19,10 @@ from stepwiser_jax.runtime.progress import log
 from stepwiser_jax.runtime.settings import Settings
 from stepwiser_jax.runtime.store import Folder, Row
 from stepwiser_jax.stages.context import Context
+from stepwiser_jax.tasks.rated import RatedSteps
 from stepwiser_jax.tasks.task import Task, problem_id
+
+PREDICTIONS = "predictions.jsonl"
 
 
 class EvaluateConfig(Settings):
@@ -28,33 +32,38 @@ class EvaluateConfig(Settings):
     """At most this many, evenly spaced; null for all."""
     temperature: NonNegativeFloat = 0.0
     """The judge's."""
+    votes: PositiveInt = 1
+    """Judge each step this many times, and take the majority."""
 
 
 def load_items(config: EvaluateConfig, task: Task) -> list[Item]:
-    items = read_items(config.data) if config.data else _from_task(task)
+    items = read_items(config.data) if config.data else list(_from_task(task))
+    if not items:
+        raise UserError("this task has no gold steps to evaluate on; set evaluate.data to ProcessBench")
     count = min(config.items or len(items), len(items))
     items = [items[index * len(items) // count] for index in range(count)]
-    if seen := contaminated(items, task):
-        log.warning(f"{seen} of the {count} evaluation items pose a training or validation problem")
+    seen = trained_on(task)
+    if known := sum(problem_id(item.problem) in seen for item in items):
+        log.warning(f"{known} of the {count} evaluation items pose a training or validation problem")
     return items
 
 
-def _from_task(task: Task) -> list[Item]:
-    items = []
+def _from_task(task: Task) -> Iterator[Item]:
+    if isinstance(task, RatedSteps):
+        for key, index, rated in task.solutions("test"):
+            if rated.first_error is not None:
+                yield Item(
+                    f"{key}-{index}", rated.problem, list(rated.steps), "test", rated.first_error, None
+                )
     for problem in task.splits["test"]:
         steps = [step.strip() for step in segment(problem.solution or "")]
         if steps and (label := task.first_error(problem.text, steps)) is not None:
             correct = task.check(problem.answer, "\n".join(steps)).correct
-            items.append(Item(problem.id, problem.text, steps, "test", label, correct))
-    if not items:
-        raise UserError("this task has no gold steps to evaluate on; set evaluate.data to ProcessBench")
-    return items
+            yield Item(problem.id, problem.text, steps, problem.subset, label, correct)
 
 
-def contaminated(items: Sequence[Item], task: Task) -> int:
-    """How many items pose a training or validation problem."""
-    seen = {problem.id for split in ("train", "validation") for problem in task.splits[split]}
-    return sum(problem_id(item.problem) in seen for item in items)
+def trained_on(task: Task) -> set[str]:
+    return {problem.id for split in ("train", "validation") for problem in task.splits[split]}
 
 
 def run(
@@ -72,24 +81,20 @@ def run(
         judge = context.judge(model, asking)
 
         def predict(shard: list[Item]) -> list[Row]:
-            judgments = judge_solutions(judge, shard, seed, config.temperature, stop_at_error=True)
+            judgments = judge_solutions(judge, shard, seed, config.temperature, True, config.votes)
             return [{"id": item.id, **judgment} for item, judgment in zip(shard, judgments, strict=True)]
 
-        folder.fill(name, items, SHARD, predict, judge.sampler.tokens_processed)
+        folder.fill(name, items, SHARD, predict, judge.tokens_processed)
         if name == "after" and hosts.index() == 0:
             # Chosen by its label alone, and judged as the `judge` command would.
             shown = next((item for item in items if 0 < item.label < len(item.steps) - 1), items[0])
             truth = {"problem": shown.problem, "chunks": shown.steps, "label": shown.label}
             folder.write("example", [{**judge_solutions(judge, [shown])[0], **truth}])
         rows = list(folder.rows(name))
-        too_long = sum(row["status"] == "too_long" for row in rows)
-        return score(items, {row["id"]: row["first_error"] for row in rows}, too_long)
+        if name == "after":
+            hosts.on_first(lambda: save_predictions(folder.path / PREDICTIONS, items, rows))
+        return score(items, from_judgments(rows), trained_on(context.task))
 
     before = evaluate("before", start())
     after = evaluate("after", context.load(trained.path / "best"))
-    return {
-        "f1_before": before["f1"],
-        **after,
-        "before": before,
-        "contaminated_items": contaminated(items, context.task),
-    }
+    return {"f1_before": before["f1"], **after, "before": before}

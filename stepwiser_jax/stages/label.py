@@ -1,19 +1,31 @@
-"""Turns stored outcomes into step labels, and picks the judge's examples. It samples nothing."""
+"""Turns stored outcomes into step labels, and picks the judge's examples. It draws no rollout."""
 
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import pyarrow as pa
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
+from stepwiser_jax.data.solutions import Solution
+from stepwiser_jax.judging.interface import StepJudge
+from stepwiser_jax.judging.judge import SHARD, judge_solutions
 from stepwiser_jax.method.labels import Rule, RuleName, agreements, balance
 from stepwiser_jax.method.metrics import percent
 from stepwiser_jax.method.sequential import Labeller
+from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.settings import Settings
 from stepwiser_jax.runtime.store import Folder, Row
 from stepwiser_jax.stages.annotate import SPLITS, q_of
+from stepwiser_jax.tasks.rated import RatedSteps
 from stepwiser_jax.tasks.task import Split, Task
+
+_RATED_SHARD = 20_000
+
+Shards = Iterator[tuple[str, list[Row]]]
+"""Of labelled solutions. Each name starts with its split."""
 
 
 class LabelConfig(Settings):
@@ -26,8 +38,14 @@ class LabelConfig(Settings):
     """For `rel_effective`: the n of best-of-n."""
     stop_at_negative: bool = False
     """Label no chunk after a solution's first negative one."""
+    min_confidence: float = Field(0, ge=0, le=1)
+    """Train only on labels that fresh rollouts would repeat with at least this chance."""
+    second_judge: str | None = None
+    """Train only on labels that this judge agrees with: a run, a model folder or a Hub id."""
     balance: bool = True
     """Down-sample the majority class of the training examples to 50/50. Validation examples always are."""
+    gold: bool = False
+    """A control: take the task's true labels, up to the first error, in place of the rule's."""
     flip: bool = False
     """A control: give the judge the opposite of every label."""
 
@@ -35,74 +53,131 @@ class LabelConfig(Settings):
         return Labeller(Rule(self.rule, self.gamma, self.alpha, self.n), self.stop_at_negative)
 
 
-def run(config: LabelConfig, task: Task, seed: int, annotated: Folder, folder: Folder) -> dict[str, Any]:
-    summary: dict[str, Any] = {}
-    labeller, agreed = config.labeller(), []
-    for split in SPLITS:
-        places: list[tuple[int, int]] = []
-        labels: list[bool] = []
-        solutions = 0
-        for name in annotated.names(split):
-            rows = [
-                _label(labeller, task, row, s)
-                for row in annotated.table(name).to_pylist()
-                for s in row["solutions"]
-            ]
-            for number, row in enumerate(rows, start=solutions):
-                places += [(number, step) for step in range(len(row["labels"]))]
-                labels += row["labels"]
-                agreed += [] if row["first_error"] is None else agreements(row["labels"], row["first_error"])
-            solutions += len(rows)
+def run(
+    config: LabelConfig, seed: int, shards: Shards, second: Callable[[], StepJudge] | None, folder: Folder
+) -> dict[str, Any]:
+    def write() -> None:
+        for name, rows in shards:
             if rows:
                 folder.write(f"solutions-{name}", rows)
-        balanced = config.balance or split == "validation"
-        kept = balance(labels, seed_of(seed, "balance", split)) if balanced else range(len(labels))
-        if not kept:
-            raise UserError(
-                f"all {len(labels)} {split} labels are the same; annotate more, or change label.rule"
-            )
-        examples = [
-            {"solution": places[i][0], "step": places[i][1], "label": labels[i] != config.flip} for i in kept
-        ]
-        folder.write(f"examples-{split}", examples)
-        summary[split] = {
-            "labels": len(labels),
-            "positive": percent(sum(labels), len(labels)),
-            "examples": len(kept),
-        }
-    return {"agreement": percent(sum(agreed), len(agreed)), **summary}
+
+    hosts.on_first(write)
+    if second:
+        _consult(second(), folder)
+    return hosts.on_first(lambda: _choose(config, seed, folder))
 
 
-def _label(labeller: Labeller, task: Task, row: Row, solution: Row) -> Row:
-    q = q_of(row, solution)
-    labels = labeller.labels(q)
-    return {
+def from_annotations(config: LabelConfig, task: Task, annotated: Folder) -> Shards:
+    for name in (name for split in SPLITS for name in annotated.names(split)):
+        rows = annotated.table(name).to_pylist()
+        yield name, [_label(config, task, row, solution) for row in rows for solution in row["solutions"]]
+
+
+def _label(config: LabelConfig, task: Task, row: Row, solution: Row) -> Row:
+    q, chunks = q_of(row, solution), solution["chunks"]
+    labels, error = config.labeller().labels(q), task.first_error(row["problem"], chunks)
+    found = {
         "id": row["id"],
         "index": solution["index"],
         "problem": row["problem"],
-        "chunks": solution["chunks"],
+        "chunks": chunks,
         "q": [float(estimate.q) if estimate.drawn else None for estimate in q],
         "labels": [label.positive for label in labels],
+        "neutral": [],
         "confidence": [label.confidence for label in labels],
-        "first_error": task.first_error(row["problem"], solution["chunks"]),
+        "first_error": error,
     }
+    if not config.gold:
+        return found
+    if error is None:
+        raise UserError("label.gold needs a task that knows each solution's first error")
+    gold = [True] * len(chunks) if error < 0 else [True] * error + [False]
+    neutral = task.neutral_steps(row["problem"], chunks)
+    return found | {"labels": gold, "neutral": neutral, "confidence": [1.0] * len(gold)}
 
 
-class Examples:
-    """The examples of a split as a random-access source: (problem, chunks up to the judged one, label)."""
+def from_task(config: LabelConfig, task: RatedSteps) -> Shards:
+    for split in SPLITS:
+        solutions = task.solutions(split)
+        for shard in itertools.count():
+            rows = []
+            for key, index, (problem, steps, ratings) in itertools.islice(solutions, _RATED_SHARD):
+                if config.stop_at_negative and "negative" in ratings:
+                    ratings = ratings[: ratings.index("negative") + 1]
+                rows.append(
+                    {
+                        "id": key,
+                        "index": index,
+                        "problem": problem,
+                        "chunks": steps,
+                        "q": [],
+                        "first_error": None,
+                    }
+                    | {"labels": [rating and rating != "negative" for rating in ratings]}
+                    | {"neutral": [at for at, rating in enumerate(ratings) if rating == "neutral"]}
+                    | {"confidence": [1.0] * len(ratings)}
+                )
+            if not rows:
+                break
+            yield f"{split}-{shard:05d}", rows
 
-    def __init__(self, folder: Folder, split: Split) -> None:
-        tables = [
-            folder.table(name).select(["problem", "chunks"]) for name in folder.names(f"solutions-{split}")
+
+def _consult(judge: StepJudge, folder: Folder) -> None:
+    """Stores the second judge's greedy verdict on every labelled training step."""
+
+    def verdicts(rows: list[Row]) -> list[Row]:
+        solutions = [Solution(row["id"], row["problem"], row["chunks"][: len(row["labels"])]) for row in rows]
+        return [
+            {"verdicts": [step["verdict"] for step in each["steps"]]}
+            for each in judge_solutions(judge, solutions)
         ]
-        self._solutions, self._examples = pa.concat_tables(tables), folder.table(f"examples-{split}")
 
-    def __len__(self) -> int:
-        return len(self._examples)
+    folder.await_shards(hosts.on_first(lambda: folder.names("solutions-train")))
+    folder.fill("second", list(folder.rows("solutions-train")), SHARD, verdicts, judge.tokens_processed)
 
-    def __getitem__(self, index: int) -> tuple[str, list[str], bool]:
-        solution, step, label = (
-            self._examples[name][index].as_py() for name in ("solution", "step", "label")
+
+def _choose(config: LabelConfig, seed: int, folder: Folder) -> dict[str, Any]:
+    agreed = [
+        agrees
+        for row in folder.rows("solutions")
+        if row["first_error"] is not None
+        for agrees in agreements(row["labels"], row["first_error"])
+    ]
+    splits: dict[str, Any] = {split: _choose_examples(config, split, seed, folder) for split in SPLITS}
+    return {"agreement": percent(sum(agreed), len(agreed)), **splits}
+
+
+def _choose_examples(config: LabelConfig, split: Split, seed: int, folder: Folder) -> dict[str, Any]:
+    """Validation labels pass no filter, so that runs with different ones are validated alike."""
+    filtered, opinions = split == "train", folder.rows("second")
+    counts: Counter[str] = Counter()
+    usable: list[tuple[int, int, bool]] = []
+    for number, row in enumerate(folder.rows(f"solutions-{split}")):
+        verdicts = next(opinions)["verdicts"] if filtered and config.second_judge else None
+        for step, label in ((step, label) for step, label in enumerate(row["labels"]) if label is not None):
+            counts.update(labels=1, positive=label, neutral=step in row.get("neutral", ()))
+            if filtered and row["confidence"][step] < config.min_confidence:
+                counts["unsure"] += 1
+            elif verdicts and verdicts[step] not in (("positive", "neutral") if label else ("negative",)):
+                counts["disputed"] += 1
+            else:
+                usable.append((number, step, label))
+    if config.balance or split == "validation":
+        usable = [
+            usable[at] for at in balance([label for *_, label in usable], seed_of(seed, "balance", split))
+        ]
+    if not usable:
+        raise UserError(
+            f"the {split} labels leave no examples of both classes ({dict(counts)}). "
+            "Label more, or change label.rule or its filters."
         )
-        problem, chunks = (self._solutions[name][solution].as_py() for name in ("problem", "chunks"))
-        return problem, chunks[: step + 1], label
+    examples = [
+        {"solution": number, "step": step, "label": label != config.flip} for number, step, label in usable
+    ]
+    folder.write(f"examples-{split}", examples)
+    return {
+        "labels": counts["labels"],
+        **{name: percent(counts[name], counts["labels"]) for name in ("positive", "neutral")},
+        **{name: counts[name] for name in ("unsure", "disputed") if filtered},
+        "examples": len(examples),
+    }

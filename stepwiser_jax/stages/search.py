@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from stepwiser_jax.judging.generative import JudgeConfig
+from stepwiser_jax.judging.interface import JudgeConfig
 from stepwiser_jax.method.metrics import percent, rate
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
@@ -46,7 +46,7 @@ def run(
 
     def solve(problems: list[Problem]) -> list[Row]:
         policy.sampler.forget()
-        judge.sampler.forget()
+        judge.forget()
         requests = [Request((p.id, "plain"), policy.prompt(p.text), config.max_tokens) for p in problems]
         plain = policy.sampler.sample(requests, sampling)
         searches = chunk_reset(
@@ -74,7 +74,7 @@ def run(
     chosen = task.splits["test"][: config.problems]
     if not (problems := [problem for problem in chosen if policy.room(policy.prompt(problem.text), 1) > 0]):
         raise UserError("every test problem fills the model's context")
-    samplers = (policy.sampler, judge.sampler)
+    samplers = (policy.sampler, judge)
     folder.fill(
         "solutions", problems, _SHARD, solve, lambda: sum(each.tokens_processed() for each in samplers)
     )

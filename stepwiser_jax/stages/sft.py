@@ -10,7 +10,6 @@ from pydantic import PositiveInt
 from stepwiser_jax.method.chunks import tag
 from stepwiser_jax.method.prompts import judge_prompt, policy_prompt
 from stepwiser_jax.model.model import Model
-from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.progress import log
@@ -21,6 +20,7 @@ from stepwiser_jax.training.loop import Metrics, epochs, train
 from stepwiser_jax.training.losses import Loss
 from stepwiser_jax.training.packing import Batch, Example, pack
 from stepwiser_jax.training.programs import TrainerConfig
+from stepwiser_jax.training.supervised import supervised_update
 from stepwiser_jax.training.trainer import Trainer
 
 
@@ -59,12 +59,7 @@ def run(
     )
 
     def take_step(share: dict[int, Batch], _: list[Metrics]) -> Metrics:
-        rows = list(share.values())
-        tokens = sum(hosts.gather(sum(int(row.trained.sum()) for row in rows)))
-        sums = trainer.update(
-            [(batch, trainer.baselines(batch)) for batch in trainer.micro_batches(rows)], tokens
-        )
-        return {"loss": sums["loss"] / tokens, "gradient_norm": sums["gradient_norm"], "tokens": tokens}
+        return supervised_update(trainer, list(share.values()))
 
     batches = epochs(grain.MapDataset.source(rows), config.batch, steps, seed_of(context.seed, "sft"))
     history = train(trainer, batches, steps, take_step, folder, lambda: trainer.tokens_processed)
@@ -79,7 +74,7 @@ def run(
 
 def _chats(context: Context, segmented: Folder) -> Iterator[tuple[str, str]]:
     """(what the user says, what the model should reply)"""
-    for row in segmented.rows("solutions"):
+    for row in (row for row in segmented.rows("solutions") if row["chunks"]):
         problem = Problem(row["problem"], row["answer"], "".join(row["chunks"]))
         yield policy_prompt(context.prompts.policy, problem.text), tag(row["chunks"])
         for check in context.task.worked_checks(problem):

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 
 from pydantic import Field, PositiveInt
 
-from stepwiser_jax.method.verdicts import BOX, VERDICTS, last_box
+from stepwiser_jax.method.verdicts import BOX, VERDICTS
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.settings import Settings
-from stepwiser_jax.tasks.task import Grade, Problem, Split, Task, WorkedCheck
+from stepwiser_jax.tasks.task import Problem, Split, Task, WorkedCheck
 
 MODULUS = 7
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
@@ -43,11 +43,6 @@ class Chains(Task):
     def __init__(self, splits: dict[Split, list[Problem]], dropped: dict[str, int], seed: int) -> None:
         super().__init__(splits, dropped)
         self._seed = seed
-
-    def check(self, answer: str, response: str) -> Grade:
-        if not (box := last_box(response)):
-            return Grade("no_answer")
-        return Grade("correct" if box.content == answer else "incorrect", box.content)
 
     def first_error(self, problem: str, steps: Sequence[str]) -> int:
         gold = _work(problem, [0] * len(problem))[0]

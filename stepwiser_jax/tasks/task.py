@@ -1,12 +1,12 @@
 """What a task is."""
 
-import abc
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from stepwiser_jax.method.verdicts import last_box
 from stepwiser_jax.runtime.hashing import fingerprint
 
 Split = Literal["train", "validation", "test"]
@@ -19,6 +19,8 @@ class Problem:
     answer: str
     solution: str | None = None
     """A worked solution to fine-tune on."""
+    subset: str = "test"
+    """What `evaluate` reports a test problem under."""
 
     @property
     def id(self) -> str:
@@ -46,15 +48,27 @@ class WorkedCheck(NamedTuple):
     reply: str
 
 
-class Task(abc.ABC):
+class Task:
+    """Problems and their answer checker. To add your own, name a subclass in `task.custom`."""
+
+    identity: Any = None
+    """What results depend on beside the problems, as JSON."""
+
     def __init__(self, splits: dict[Split, list[Problem]], dropped: dict[str, int] | None = None) -> None:
         self.splits = splits
         self.dropped = dropped or {}
         """How many problems were left out, by reason."""
 
-    @abc.abstractmethod
+    @staticmethod
+    def generate(seed: int) -> Iterable[tuple[Split, Problem]]:
+        """The problems, unless `task.data` gives them. It also gets `task.options`, as keyword arguments."""
+        return ()
+
     def check(self, answer: str, response: str) -> Grade:
-        """Grades a finished response. Called from several threads."""
+        """Grades a finished response, here by comparing its last box as text. Called from several threads."""
+        if not (box := last_box(response)):
+            return Grade("no_answer")
+        return Grade("correct" if box.content == answer else "incorrect", box.content)
 
     def grade(self, answer: str, response: str, truncated: bool) -> Grade:
         return Grade("truncated") if truncated else self.check(answer, response)
@@ -63,8 +77,12 @@ class Task(abc.ABC):
         """The index of the first wrong step, -1 if there is none, or None if the task can't tell."""
         return None
 
+    def neutral_steps(self, problem: str, steps: Sequence[str]) -> list[int]:
+        """The indices of steps that are not wrong, and make no progress."""
+        return []
+
     def worked_checks(self, problem: Problem) -> list[WorkedCheck]:
         return []
 
-    def close(self) -> None:  # noqa: B027 (most tasks hold nothing)
+    def close(self) -> None:
         """Frees what the checker holds."""

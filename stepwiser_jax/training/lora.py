@@ -27,7 +27,8 @@ def initial_adapters(config: LoraConfig, arch: Architecture, key: jax.Array) -> 
             uniform = jax.random.uniform(jax.random.fold_in(key, at), (config.rank, inputs), minval=-1)
             adapters[f"{name}_a"] = uniform / math.sqrt(inputs)
             adapters[f"{name}_b"] = jnp.zeros((math.prod(weight.shape) // inputs, config.rank))
-    return adapters
+    # A classifier's head is new, and small enough to train whole.
+    return adapters | ({"head": jnp.zeros((arch.classes, arch.hidden))} if arch.classes else {})
 
 
 def merge(config: LoraConfig, frozen: Weights, adapters: Weights) -> Weights:
@@ -37,4 +38,5 @@ def merge(config: LoraConfig, frozen: Weights, adapters: Weights) -> Weights:
         product = jnp.matmul(adapters[f"{name}_b"], adapters[f"{name}_a"], precision="highest")
         return config.alpha / config.rank * product.reshape(frozen[name].shape)
 
-    return {name: w + term(name) if name.endswith(_MATRICES) else w for name, w in frozen.items()}
+    merged = {name: w + term(name) if name.endswith(_MATRICES) else w for name, w in frozen.items()}
+    return merged | {name: frozen[name] + adapters[name] for name in frozen.keys() & adapters.keys()}

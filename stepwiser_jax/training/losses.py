@@ -38,6 +38,14 @@ class Loss:
 
 
 @dataclass(frozen=True)
+class WeightedLoss(Loss):
+    """Cross-entropy, with each token's advantage as its weight."""
+
+    def __call__(self, logprobs: Array, batch: Batch, baselines: Baselines) -> dict[str, Array]:
+        return {"loss": -batch.advantages * logprobs}
+
+
+@dataclass(frozen=True)
 class GrpoLoss(Loss):
     """-min(r A, clip(r, 1 - low, 1 + high) A) + kl * k3, where r is the ratio to the sampling weights.
 
@@ -69,11 +77,10 @@ class GrpoLoss(Loss):
         return values
 
 
-def group_advantages(rewards: np.ndarray) -> np.ndarray:
+def group_advantages(rewards: np.ndarray, divide: bool = True) -> np.ndarray:
     """(reward - mean) / deviation within each row of [groups, size]; exactly 0 where all are equal."""
-    scaled = (rewards - rewards.mean(axis=1, keepdims=True)) / (
-        rewards.std(axis=1, ddof=1, keepdims=True) + 1e-6
-    )
+    deviation = rewards.std(axis=1, ddof=1, keepdims=True) + 1e-6 if divide else 1
+    scaled = (rewards - rewards.mean(axis=1, keepdims=True)) / deviation
     return np.where(np.ptp(rewards, axis=1, keepdims=True) > 0, scaled, 0)
 
 

@@ -20,7 +20,9 @@ class Example:
     restricted: Sequence[bool] | bool = False
     """Whether the token was drawn from among the choices only."""
     sampled_logprobs: Sequence[float] | float = 0.0
-    advantage: float = 0.0
+    advantage: Sequence[float] | float = 0.0
+    targets: Sequence[int] | None = None
+    """What to predict in place of each token, for a classifier."""
 
     def __len__(self) -> int:
         """Its last token is only a target, and takes no place in a row."""
@@ -71,7 +73,7 @@ class _Row:
         row.positions[start:end] = np.arange(shared, len(example))
         row.reach[path] = end
         answer = slice(end - len(example.response), end)
-        row.targets[answer], row.trained[answer] = example.response, example.trained
+        row.targets[answer], row.trained[answer] = example.targets or example.response, example.trained
         row.restricted[answer], row.advantages[answer] = example.restricted, example.advantage
         row.sampled_logprobs[answer] = example.sampled_logprobs
         self._path, self.used = path[: len(example.prompt) - 1], end

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 from stepwiser_jax import Judge, UserError
-from stepwiser_jax.data.solutions import Solution
-from stepwiser_jax.judging.generative import GenerativeJudge, JudgeConfig, Reply
-from stepwiser_jax.judging.judge import judge_solutions
+from stepwiser_jax.data.solutions import Item, Solution
+from stepwiser_jax.judging.generative import GenerativeJudge
+from stepwiser_jax.judging.interface import JudgeConfig, Reply
+from stepwiser_jax.judging.judge import judge_solutions, majority
 from stepwiser_jax.method.prompts import Prompts
 from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
 from stepwiser_jax.training.grpo import grpo_step
@@ -149,3 +150,41 @@ def test_the_score_is_the_models_own_probability(tiny, mesh, temperature):
 def test_steps_must_be_a_list_of_text(smollm2_tokenizer, steps):
     with pytest.raises(UserError, match="list of one or more steps"):
         Judge(scripted(smollm2_tokenizer, by_content)).judge("p", steps)
+
+
+def test_an_items_labelled_steps_are_judged_even_past_a_false_alarm(smollm2_tokenizer):
+    item = Item("a", "p", ["a", "bad", "c", "bad", "e"], "subset", 3, None)
+    [result] = judge_solutions(scripted(smollm2_tokenizer, by_content), [item], stop_at_error=True)
+    assert (result["first_error"], len(result["steps"])) == (1, 4)
+
+
+@pytest.mark.parametrize(
+    ("cast", "verdict", "score"),
+    [
+        ([(True, 0.6), (False, 0.0), (True, 0.6)], True, 0.4),
+        ([(None, None), (None, None), (False, 0.1)], False, 0.1),
+        ([(True, 0.6), (False, 0.2)], False, 0.4),
+        ([(False, 0.4), (True, 0.8)], True, 0.6),
+        ([(None, None)] * 2, None, None),
+    ],
+)
+def test_the_majority_decides_and_the_mean_score_breaks_a_tie(cast, verdict, score):
+    reply = majority([Reply(said, chance, str(said), None) for said, chance in cast])
+    assert (reply.verdict, reply.score, reply.analysis) == (verdict, pytest.approx(score), str(verdict))
+
+
+def test_each_vote_is_drawn_apart(smollm2_tokenizer):
+    replies = iter(["bad", "a", "a", "bad", "bad", "a"])
+    judge = scripted(smollm2_tokenizer, lambda _: by_content(next(replies)))
+    [result] = judge_solutions(judge, [Solution(0, "p", ["a", "b"])], temperature=1, votes=3)
+    assert [step["verdict"] for step in result["steps"]] == ["positive", "negative"]
+    assert len({request.id for request in judge.sampler.requests[:6]}) == 6
+
+
+def test_with_no_analysis_only_a_bare_verdict_is_well_formed(smollm2_tokenizer):
+    judge = scripted(smollm2_tokenizer, lambda chunk: [chunk + "\\boxed{Negative}"], analysis=False)
+    assert [step["verdict"] for step in Judge(judge).judge("p", ["", "So "])["steps"]] == ["negative", None]
+    forced = scripted(smollm2_tokenizer, lambda _: ["never written"], analysis=False, force_verdict=True)
+    [reply] = forced.reply({(0,): [1]}, seed=0, temperature=1)
+    assert smollm2_tokenizer.decode(reply.example.response) == "\\boxed{Positive"
+    assert reply.example.trained_tokens == 1

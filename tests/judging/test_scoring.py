@@ -78,3 +78,49 @@ def test_bad_predictions_are_refused(evaluate, predictions, message):
 @pytest.mark.parametrize(("key", "scores", "warns"), [(0, [1], True), (3, [1, 1, 0], True), (2, [0], False)])
 def test_scores_that_do_not_match_the_steps_are_pointed_out(evaluate, key, scores, warns):
     assert ("one score per step" in evaluate([{"id": key, "step_scores": scores}])[2]) == warns
+
+
+def test_steps_are_scored_up_to_the_first_error(evaluate):
+    scores = [[0.9, 0.45], [0.95, 0.8], [0.1, 0.0], [0.9, 0.7], [0.2, 0.3], [None]]
+    rows = [{"id": index, "step_scores": each} for index, each in enumerate(scores)]
+    steps = json.loads(evaluate(rows, "--json")[1])["steps"]
+    assert [list(row.values()) for row in steps["by_position"]] == [[0, 4, 75, 2, 50], [1, 2, 50, 2, 50]]
+    assert steps["balanced_accuracy"] == pytest.approx(100 * (4 / 6 + 2 / 4) / 2, abs=1e-3)
+    errors = [0.1, 0.55, 0.05, 0.2, 0.1, 0.1, 0.7, 0.8, 0.3]
+    assert steps["calibration"]["brier"] == pytest.approx(sum(e * e for e in errors) / 9, abs=1e-5)
+    assert "Balanced accuracy: 58.33" in evaluate(rows)[1]
+
+
+def test_two_published_judges_are_compared_on_the_same_resamples(command, data):
+    first, second = (data / "prm_predictions" / f"{model}.jsonl" for model in PUBLISHED)
+
+    def compare(*files):
+        return json.loads(command("compare", *files, "--data", data / "processbench", "--json")[1])
+
+    report = compare(first, second)
+    assert (report["difference"], report["items"]) == (pytest.approx(73.0853 - 58.1938, abs=1e-3), 1000)
+    assert (
+        10 < report["difference_interval"][0] < report["difference"] < report["difference_interval"][1] < 20
+    )
+    assert compare(first, first)["difference_interval"] == [0, 0]
+    assert "give the benchmark with --data" in command("compare", first, second)[2]
+
+
+def test_saved_predictions_about_other_data_are_not_compared(command, tmp_path):
+    for name, label in ("a", 0), ("b", 1):
+        (tmp_path / name).write_text(json.dumps({"id": "x", "subset": "s", "label": label, "first_error": 0}))
+    status, _, err = command("compare", tmp_path / "a", tmp_path / "b")
+    assert status == 2
+    assert "different data" in err
+
+
+def test_benchmark_items_are_found_among_training_problems(command, data):
+    words = [
+        "--data",
+        data / "processbench",
+        "--predictions",
+        data / "prm_predictions/Qwen2.5-Math-PRM-7B.jsonl",
+    ]
+    report = json.loads(command("evaluate", *words, "--trained-on", data / "gsm8k/test.jsonl", "--json")[1])
+    assert report["contaminated_items"] == 250  # ProcessBench's GSM8K subset is drawn from that file.
+    assert list(report["uncontaminated"]["subsets"]) == ["math", "olympiadbench", "omnimath"]

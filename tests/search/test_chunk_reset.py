@@ -1,6 +1,6 @@
 import types
 
-from stepwiser_jax.judging.generative import Reply
+from stepwiser_jax.judging.interface import Reply
 from stepwiser_jax.method.chunks import CLOSE
 from stepwiser_jax.sampling.requests import Sampling
 from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig

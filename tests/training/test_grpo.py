@@ -216,3 +216,17 @@ def test_in_bfloat16_the_embeddings_gradient_does_not_depend_on_the_micro_batch(
         batches = [(batch, trainer.baselines(batch)) for batch in trainer.micro_batches(rows)]
         gradients.append(trainer.gradient(batches)[0]["embedding"])
     assert np.linalg.norm(gradients[0] - gradients[1]) < 0.005 * np.linalg.norm(gradients[0])
+
+
+def test_dr_grpo_with_weights_matches_pytorch(convert, tmp_path, mesh):
+    model, groups, weights = torch_model("llama", tmp_path / "model"), make_groups(), [1, 1, 0.5, 0.25]
+    trainer = Trainer(convert(model), mesh, TrainerConfig(), GrpoLoss(TEMPERATURE, CHOICES), 1)
+    metrics = grpo_step(trainer, groups, REWARDS, 4, 64, weights=weights, dr_grpo_tokens=20)
+    terms = [
+        weight * (reward - rewards.mean()) * torch_logprobs(model, example).sum()
+        for group, rewards, weight in zip(groups, REWARDS, weights, strict=True)
+        for example, reward in zip(group, rewards, strict=True)
+    ]
+    (sum(terms) / (12 * 20)).backward()
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()
+    assert metrics["gradient_norm"] == pytest.approx(norm, rel=1e-3)

@@ -1,0 +1,68 @@
+"""Makes a judge from a model, and finds one wherever it is stored."""
+
+from etils import epath
+from jax.sharding import Mesh
+
+from stepwiser_jax.judging.generative import GenerativeJudge
+from stepwiser_jax.judging.interface import JudgeConfig, StepJudge
+from stepwiser_jax.judging.one_pass import OnePassJudge
+from stepwiser_jax.method.prompts import Prompts
+from stepwiser_jax.model import huggingface
+from stepwiser_jax.model.model import Model, Precision
+from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.mesh import MeshConfig, make_mesh
+from stepwiser_jax.runtime.settings import Settings, validate
+from stepwiser_jax.runtime.store import read_record
+from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
+from stepwiser_jax.training.checkpoints import load_model
+
+CARD = "judge.json"
+
+
+class Card(Settings):
+    """How a judge was trained to be asked. It is stored beside the weights."""
+
+    prompts: Prompts = Prompts()
+    judge: JudgeConfig = JudgeConfig()
+    precision: Precision = "auto"
+
+    def changed(self, template: str | None, force_verdict: bool, max_tokens: int | None) -> "Card":
+        if self.judge.one_pass and (force_verdict or max_tokens is not None):
+            raise UserError(f"a {self.judge.kind} judge writes no reply to force or limit")
+        values = self.model_dump()
+        values["prompts"] |= {} if template is None else {self.judge.template_name: template}
+        values["judge"] |= {} if max_tokens is None else {"max_tokens": max_tokens}
+        values["judge"]["force_verdict"] |= force_verdict
+        return validate(Card, values)
+
+
+def make_judge(model: Model, mesh: Mesh, card: Card, sampler: SamplerConfig) -> StepJudge:
+    config, template = card.judge, card.judge.template(card.prompts)
+    if config.one_pass:
+        return OnePassJudge(model, mesh, template, config, card.precision, sampler.attention)
+    return GenerativeJudge(Sampler(model, mesh, sampler, card.precision), template, config)
+
+
+def load_step_judge(
+    source: str,
+    template: str | None = None,
+    force_verdict: bool = False,
+    max_tokens: int | None = None,
+    mesh: Mesh | None = None,
+    sampler: SamplerConfig | None = None,
+) -> StepJudge:
+    path, mesh = epath.Path(source).expanduser(), mesh or make_mesh(MeshConfig())
+    if (path / "run.json").exists():
+        folder = path / read_record(path / "run.json")["stages"].get("train_judge", "train_judge")
+        if not (folder / "done.json").exists():
+            others = [str(card.parent) for card in path.glob(f"train_judge/*/{CARD}")]
+            hint = f" Judges trained with other settings: {', '.join(others)}" if others else ""
+            raise UserError(f"{source} hasn't finished train_judge with its latest settings.{hint}")
+        path = folder
+    trained = (path / CARD).exists()
+    card = validate(Card, read_record(path / CARD) if trained else {}).changed(
+        template, force_verdict, max_tokens
+    )
+    model = load_model(path / "best", mesh) if trained else huggingface.load(huggingface.fetch(source), mesh)
+    room = SamplerConfig(cache_tokens=max(4096, 4 * min(card.judge.context, model.arch.context)))
+    return make_judge(model, mesh, card, sampler or room)

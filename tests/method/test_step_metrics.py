@@ -1,0 +1,69 @@
+import math
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from stepwiser_jax.method.metrics import Outcome, f1_difference
+from stepwiser_jax.method.paths import path_scores
+from stepwiser_jax.method.step_metrics import JudgedStep, balanced_accuracy, calibration
+
+
+def test_the_interval_is_scipys_over_problems_and_copies_of_a_step_do_not_narrow_it():
+    random = np.random.default_rng(0)
+    labels, verdicts = random.random((2, 300)) < 0.7
+
+    def statistic(labels, verdicts):
+        return 50 * (verdicts[labels == 1].mean() + 1 - verdicts[labels == 0].mean())
+
+    expected = stats.bootstrap(
+        (labels, verdicts), statistic, paired=True, method="percentile", n_resamples=2000, rng=0
+    )
+    steps = [
+        JudgedStep(str(at), 0, *pair, None) for at, pair in enumerate(zip(labels, verdicts, strict=True))
+    ]
+    found = balanced_accuracy(steps * 9)
+    assert found["balanced_accuracy"] == pytest.approx(statistic(labels, verdicts), abs=1e-3)
+    assert found["balanced_accuracy_interval"] == pytest.approx(list(expected.confidence_interval), abs=0.6)
+    assert balanced_accuracy(steps, steps)["balanced_accuracy_interval"] == [0, 0]
+
+
+def test_the_paired_interval_is_scipys():
+    random = np.random.default_rng(0)
+    ours = random.random(400) < 0.7
+    theirs = ours & (random.random(400) < 0.9)
+
+    def statistic(wrong, right):
+        return 100 * np.subtract(
+            *(stats.hmean([hits[wrong].mean(), hits[right].mean()]) for hits in (ours, theirs))
+        )
+
+    groups = np.arange(150), np.arange(150, 400)
+    expected = stats.bootstrap(
+        groups, statistic, vectorized=False, method="percentile", n_resamples=1000, rng=0
+    )
+    found = f1_difference(
+        *({"s": [Outcome(hit, at >= 150) for at, hit in enumerate(hits)]} for hits in (ours, theirs))
+    )
+    assert found["difference"] == pytest.approx(statistic(*groups), abs=1e-3)
+    assert found["difference_interval"] == pytest.approx(list(expected.confidence_interval), abs=0.5)
+
+
+@pytest.mark.parametrize(("power", "error"), [(1, 0), (2, 100 / 6)])
+def test_the_calibration_error_is_the_area_between_the_curves(power, error):
+    chances, draws = np.random.default_rng(0).random((2, 50_000))
+    steps = [
+        JudgedStep("p", 0, draw < chance**power, None, chance)
+        for chance, draw in zip(chances, draws, strict=True)
+    ]
+    found = calibration([*steps, JudgedStep("p", 0, True, True, 1.0), JudgedStep("p", 0, True, None, None)])
+    assert found["error"] == pytest.approx(error, abs=0.8)
+    assert sum(each["steps"] for each in found["bins"]) == 50_001
+
+
+def test_path_scores():
+    found = path_scores(["positive", "neutral", "negative", "positive"], [0.9, 0.3, 0.2, 0.6])
+    assert found == pytest.approx(
+        {"count": 2, "log_sum": math.log(0.0324), "mean": 0.5, "min": 0.2, "last": 0.6}
+    )
+    assert -math.inf < path_scores([None], [None])["log_sum"] < path_scores(["negative"], [1e-9])["log_sum"]

@@ -1,0 +1,48 @@
+import pytest
+
+from stepwiser_jax.config import Config
+from stepwiser_jax.planning.forecast import forecast
+from stepwiser_jax.planning.hardware import CHIPS
+from stepwiser_jax.planning.memory import Layout
+from stepwiser_jax.planning.shapes import architectures
+from stepwiser_jax.runtime.settings import load_settings
+from tests.processes import SMALL
+
+
+@pytest.fixture
+def predict(mesh):
+    def predict(*overrides):
+        config = load_settings(Config, "qwen2.5_1.5b", overrides)
+        return forecast(config, architectures(config), mesh, next(iter(CHIPS.values())))
+
+    return predict
+
+
+def test_the_teachers_cost_is_counted(predict):
+    remote, requests = predict(), 20_000 * 4 * 2
+    assert remote["teacher"] == {
+        "endpoint": True,
+        "requests": requests,
+        "prompt_tokens": requests * 930,
+        "reply_tokens": requests * 630,
+    }
+    assert predict("segment.teacher.reply=boundaries")["teacher"]["reply_tokens"] < requests * 630 / 20
+    local = predict("segment.teacher.url=null", "segment.teacher.model=Qwen/Qwen2.5-7B-Instruct")
+    assert local["stages"]["segment"]["tokens"] == remote["stages"]["segment"]["tokens"] + requests * 630
+    assert local["stages"]["segment"]["hours"] > remote["stages"]["segment"]["hours"] > 0
+    assert "segment" not in predict("segment.teacher=null")["stages"]
+
+
+def test_a_judge_that_writes_nothing_costs_less_and_given_labels_need_no_policy(predict):
+    classifier = predict("judge.kind=classifier", "task.data=null", "task.steps=labels.jsonl")["stages"]
+    assert list(classifier) == ["train_judge", "evaluate"]
+    assert classifier["train_judge"]["hours"] < predict()["stages"]["train_judge"]["hours"] / 2
+
+
+def test_a_classifiers_own_programs_are_planned(mesh):
+    config = load_settings(Config, str(SMALL), ["judge.kind=classifier", "stages=[train_judge]"])
+    programs = {program.name: program for program in Layout(config, mesh).programs(architectures(config))}
+    assert "grpo" not in programs
+    assert programs["judge_sft"].resident["cache"] == 0
+    scores = programs["judge_scores"]
+    assert scores.function.eval_shape(*scores.arguments).shape == (4, 256, 2)

@@ -1,0 +1,96 @@
+import os
+import threading
+import time
+
+import pytest
+
+from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.settings import validate
+from stepwiser_jax.sampling import endpoint
+from stepwiser_jax.sampling.endpoint import ChatConfig, Endpoint
+from tests.server import completion, serving
+
+
+@pytest.fixture(autouse=True)
+def _key_and_no_waiting(monkeypatch):
+    monkeypatch.setattr(endpoint, "_BACKOFF_SECONDS", 0)
+    monkeypatch.setenv("STEPWISER_TEACHER_KEY", "sesame\n")
+
+
+def ask(url, *prompts, **settings):
+    return Endpoint(ChatConfig(**{"model": "m", "url": url, "retries": 3} | settings)).ask(prompts)
+
+
+def test_a_busy_failing_or_silent_server_is_asked_again(monkeypatch):
+    replies, waits = iter([(429, "", ("Retry-After", 7)), (500, "oops"), None, completion("fine")]), []
+    monkeypatch.setattr(time, "sleep", waits.append)
+    with serving(lambda _: next(replies) or (threading.Event().wait(2), completion("late"))[1]) as (
+        url,
+        seen,
+    ):
+        assert ask(url, "p", timeout=1) == [("fine", None, 7, 3)]
+    assert 7 in waits
+    assert [(each["path"], each["key"], each["model"]) for each in seen] == [
+        ("/v1/chat/completions", "Bearer sesame", "m")
+    ] * 4
+
+
+@pytest.mark.parametrize(
+    ("reply", "fault"),
+    [
+        (completion("<chunk>a</chunk>", "length"), "cut_off"),
+        ((200, completion("a")[1][:20], ("Content-Length", 500)), "cut_off"),
+        (completion(" "), "empty"),
+        (completion(None), "empty"),
+        ((200, ""), "empty"),
+        ((200, '{"choices": []}'), "empty"),
+        ((200, "<html>"), "empty"),
+        ((400, "too long"), "refused"),
+    ],
+)
+def test_a_reply_that_is_not_whole_is_named_and_disturbs_no_other(reply, fault):
+    with serving(lambda prompt: reply if prompt == "b" else completion(prompt)) as (url, _):
+        first, second, third = ask(url, *"abc")
+    assert (first.text, second.fault, third.text) == ("a", fault, "c")
+
+
+@pytest.mark.parametrize(("status", "requests"), [(500, 4), (401, 1), (404, 1), (307, 1)])
+def test_a_failure_ends_with_a_message_that_holds_no_key(status, requests):
+    with (
+        serving(lambda _: (status, "bad key: sesame", ("Location", "/elsewhere"))) as (url, seen),
+        pytest.raises(UserError, match=f"status {status}") as caught,
+    ):
+        ask(url, "p")
+    assert len(seen) == requests
+    assert "sesame" not in str(caught.value)
+
+
+def test_requests_run_at_once():
+    together = threading.Barrier(4, timeout=20)
+    with serving(lambda prompt: (together.wait(), completion(prompt))[1]) as (url, _):
+        assert [answer.text for answer in ask(url, *"abcdefgh", concurrency=4)] == list("abcdefgh")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"url": "http://me:sesame@127.0.0.1"},
+        {"url": "http://127.0.0.1/v1?key=sesame"},
+        {"key_variable": "sk-sesame"},
+    ],
+)
+def test_a_key_is_kept_out_of_the_config(settings):
+    with pytest.raises(UserError) as caught:
+        validate(ChatConfig, {"model": "m", **settings})
+    assert "sesame" not in str(caught.value)
+
+
+def test_a_real_server():
+    if not (url := os.environ.get("STEPWISER_TEST_SERVER")):
+        pytest.skip("STEPWISER_TEST_SERVER doesn't name a server of a small model (docs/development.md)")
+    [whole, refused] = ask(
+        url, "What is the capital of France?", "word " * 50_000, temperature=0, max_tokens=200
+    )
+    assert (whole.fault, "Paris" in whole.text, refused.fault) == (None, True, "refused")
+    [short] = ask(url, "Tell a long story.", temperature=0, max_tokens=4)
+    assert (short.fault, short.reply_tokens) == ("cut_off", 4)

@@ -1,0 +1,68 @@
+from types import SimpleNamespace
+
+import grain
+import pytest
+from etils import epath
+
+from stepwiser_jax.judging.interface import JudgeConfig, Reply
+from stepwiser_jax.runtime.store import Folder
+from stepwiser_jax.stages import objectives
+from stepwiser_jax.stages.cases import Case
+from stepwiser_jax.stages.objectives import Grpo, TrainJudgeConfig, right_replies
+from stepwiser_jax.training.packing import Example
+
+CASES = [Case([5, at], "negative" if at else "positive", 1 - at / 4) for at in range(3)]
+VERDICTS = {"+": True, "-": False, "?": None}
+
+
+def scripted(script, **settings):
+    """`script[at]` has the verdicts that the judge gives on case `at`, one after another."""
+    left = [list(enumerate(verdicts)) for verdicts in script]
+
+    def reply(prompts, *_, **__):
+        drawn = [(prompt, *left[key[0]].pop(0)) for key, prompt in prompts.items()]
+        return [Reply(VERDICTS[sign], None, "", Example(prompt, [turn])) for prompt, turn, sign in drawn]
+
+    idle = dict.fromkeys(("set_weights", "forget", "tokens_processed"), lambda *_: 0)
+    return SimpleNamespace(config=JudgeConfig(**settings), reply=reply, left=left, **idle)
+
+
+@pytest.fixture
+def step(monkeypatch):
+    """What one step gives the optimiser, and its metrics."""
+
+    def step(judge, **settings):
+        given = []
+        monkeypatch.setattr(
+            objectives, "grpo_step", lambda *arguments: given.extend(arguments) or {"no_signal": 0.3}
+        )
+        config = TrainJudgeConfig(batch=3, mini_batch=3, group=2, **settings)
+        metrics = Grpo(config, judge, SimpleNamespace(weights=None), None, 9, 0)(dict(enumerate(CASES)), [])
+        return given, metrics
+
+    return step
+
+
+def test_resampling_is_bounded_says_so_and_leaves_the_reward_unbiased(step, monkeypatch):
+    monkeypatch.setattr(objectives.log, "warning", (warnings := []).append)
+    judge = scripted(["+-+", "++-++", "-" * 7])
+    (_, groups, rewards, *_), metrics = step(judge, resample=2)
+    assert rewards.tolist() == [[1, 0], [1, 0], [1, 1]]
+    assert [[example.response[0] for example in group] for group in groups] == [[0, 1], [2, 3], [4, 5]]
+    assert metrics["reward"] == 3 / 6
+    assert "still give no signal after 2 more draws" in warnings[0]
+
+
+@pytest.mark.parametrize(("analysis", "malformed", "tokens"), [(True, 0, 40), (False, -1, 16)])
+def test_rewards_weights_and_the_fixed_length(step, analysis, malformed, tokens):
+    judge = scripted(["+?", "+-", "?-"], analysis=analysis, max_tokens=40)
+    (_, _, rewards, *_, weights, length), _ = step(judge, normalisation="dr_grpo")
+    assert rewards.tolist() == [[1, malformed], [0, 1], [malformed, 1]]
+    assert (weights, length) == ([1, 0.75, 0.5], tokens)
+
+
+def test_rejection_sampling_keeps_one_right_reply_to_a_prompt(tmp_path):
+    cases, folder = grain.MapDataset.source(CASES), Folder(epath.Path(tmp_path), "train_judge")
+    for judge in scripted(["-++", "++?", "?+-"]), scripted([]):  # The second time, from the store.
+        kept = right_replies(TrainJudgeConfig(group=3), judge, cases, 0, folder)
+        assert list(kept) == [Example([5, 0], [1], advantage=1), Example([5, 2], [2], advantage=0.5)]

@@ -1,0 +1,96 @@
+import json
+import re
+
+import pytest
+
+from stepwiser_jax.data.problems import TaskConfig, load_task
+from stepwiser_jax.method.chunks import segment
+from stepwiser_jax.method.verdicts import parse_verdict
+from stepwiser_jax.runtime.errors import UserError
+from tests.processes import ROOT
+
+STORIES, SWAPS = f"{ROOT}/study/stories.py:Stories", f"{ROOT}/study/swaps.py:Swaps"
+WORDS = dict(zip(["zero", "one", "two", "three", "four", "five", "six"], "0123456", strict=True))
+WORDS |= {"adds": "+", "gives": "+", "takes": "-", "removes": "-", "times": "*", "multiplies": "*"}
+
+
+def load(custom, seed=0, **options):
+    return load_task(TaskConfig(custom=custom, options=options), seed)
+
+
+def test_the_harder_tasks_answers_and_gold_steps_agree_with_python():
+    task, seen = load(STORIES, problems="600", tests="50"), set()
+    for problem in task.splits["train"]:
+        start, *events = problem.text.rstrip(".").split(". ")
+        value, gold = WORDS[start.split()[-1]], {}
+        for name, verb, number in map(str.split, events):
+            sum_ = f"{value}{WORDS[verb]}{WORDS[number]}"
+            gold[name] = f"{sum_}={(value := eval(sum_) % 7)}"
+        assert problem.answer == str(value)
+        chunks = segment(problem.solution)
+        said = [re.sub(r"Next:|\\boxed|[{}\s]", "", chunk).split(":") for chunk in chunks]
+        error = next((at for at, (name, sum_) in enumerate(said) if gold[name] != sum_), -1)
+        repeats = [at for at in range(1, len(said) if error < 0 else error) if said[at] == said[at - 1]]
+        assert (task.first_error(problem.text, chunks), task.neutral_steps(problem.text, chunks)) == (
+            error,
+            repeats,
+        )
+        seen.add((error >= 0, task.check(problem.answer, problem.solution).correct, bool(repeats)))
+    assert {(True, True, False), (False, True, True), (True, False, False)} <= seen
+    longer = [problem.text.count(".") for problem in task.splits["test"] if problem.subset == "longer"]
+    assert min(longer) > max(problem.text.count(".") for problem in task.splits["train"])
+    assert load(STORIES, 1, problems=99, tests=50).splits["test"] == task.splits["test"]
+
+
+def test_the_ball_is_where_swapping_real_cups_puts_it():
+    task = load(SWAPS, problems=300)
+    for problem in task.splits["train"]:
+        cups = dict.fromkeys("ABCD") | {problem.text[11]: "ball"}
+        for one, other in re.findall(r"swap (.) (.)", problem.text):
+            cups[one], cups[other] = cups[other], cups[one]
+        assert cups[problem.answer] == "ball"
+    assert [task.check("B", text).status for text in ("\\boxed{cup b}", "\\boxed{A}", "B")] == [
+        "correct",
+        "incorrect",
+        "no_answer",
+    ]
+
+
+@pytest.mark.parametrize("custom", [STORIES, SWAPS])
+def test_a_warm_start_says_nothing_about_the_verdict(custom):
+    task = load(custom, problems=2000)
+    checks = [(problem, check) for problem in task.splits["train"] for check in task.worked_checks(problem)]
+    for problem, check in checks:
+        if task.first_error(problem.text, check.steps[:-1]) < 0:
+            assert ("same" in check.reply) == (task.first_error(problem.text, check.steps) < 0)
+    agree = [parse_verdict(check.reply) == ("same" in check.reply) for _, check in checks]
+    assert sum(agree) / len(agree) == pytest.approx(0.5, abs=0.04)
+
+
+def test_a_checker_can_grade_a_files_problems_and_an_edit_changes_its_identity(tmp_path):
+    (tmp_path / "rows.json").write_text(json.dumps([{"problem": f"p{n}", "answer": "B"} for n in range(99)]))
+    tasks = []
+    for status in "correct", "no_answer":
+        code = f"import stepwiser_jax as s\nclass Mine(s.Task):\n  check = lambda *_: s.Grade({status!r})"
+        (tmp_path / "mine.py").write_text(code)
+        tasks.append(
+            load_task(TaskConfig(custom=f"{tmp_path}/mine.py:Mine", data=f"{tmp_path}/rows.json"), 0)
+        )
+        assert (tasks[-1].check("B", "").status, sum(map(len, tasks[-1].splits.values()))) == (status, 99)
+    assert tasks[0].identity != tasks[1].identity
+
+
+@pytest.mark.parametrize(
+    ("custom", "options", "message"),
+    [
+        ("Swaps", {}, "must look like"),
+        ("missing.py:Swaps", {}, "can't import missing.py"),
+        ("json:JSONDecoder", {}, "no subclass"),
+        (SWAPS, {"problem": 3}, "problem: Unexpected keyword"),
+        (SWAPS, {"problems": "many"}, "valid integer"),
+        ("stepwiser_jax:Task", {}, "no usable problem"),
+    ],
+)
+def test_a_task_that_cannot_be_made_is_refused(custom, options, message):
+    with pytest.raises(UserError, match=message):
+        load(custom, **options)

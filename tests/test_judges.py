@@ -1,0 +1,147 @@
+"""Each kind of judge, and each source of labels, through the stages."""
+
+import json
+import random
+import re
+
+import pytest
+from etils import epath
+
+from stepwiser_jax import Judge
+from stepwiser_jax.config import Config
+from stepwiser_jax.runtime.settings import load_settings
+from stepwiser_jax.runtime.store import Folder
+from stepwiser_jax.stages.cases import Steps
+from tests.processes import ROOT, SMALL, folder, metrics, rows, summary
+
+RECIPE = {
+    "stir the soup": True,
+    "add salt": True,
+    "wait": "neutral",
+    "look around": "neutral",
+    "add soap": False,
+}
+
+
+def test_a_classifier_learns_three_classes_from_labelled_recipes(command, tmp_path):
+    source = random.Random(0)
+    recipes = [source.choices(list(RECIPE), k=3) for _ in range(300)]
+    lines = [
+        {"prompt": f"Soup number {at}", "completions": steps, "labels": [RECIPE[step] for step in steps]}
+        for at, steps in enumerate(recipes)
+    ]
+    (tmp_path / "recipes.json").write_text(json.dumps([*lines, lines[0]]))
+    words = [
+        "--config",
+        SMALL,
+        f"run_dir={tmp_path}/run",
+        "task.chains=null",
+        f"task.steps={tmp_path}/recipes.json",
+    ]
+    taught = ["train_judge.steps=30", "train_judge.learning_rate=1e-2", "train_judge.validate_every=30"]
+    status, _, err = command(*words, *taught, "judge.kind=classifier", "judge.classes=3")
+    assert status == 0, err
+    assert "'repeated_solution': 1" in err
+    figures = summary(tmp_path / "run")
+    assert list(figures) == ["label", "train_judge", "evaluate"]
+    assert (figures["evaluate"]["f1_before"], figures["evaluate"]["f1"]) == (0, 100)
+    steps = Judge.load(tmp_path / "run").judge("Soup", ["wait", "add salt", "add soap"])["steps"]
+    assert [step["verdict"] for step in steps] == ["neutral", "positive", "negative"]
+
+    status, _, err = command(
+        *words, "judge.force_verdict=true", "judge.max_tokens=4", "--stages", "train_judge"
+    )
+    assert status == 0, err
+    assert all(step["unparsable"] == 0 < step["gradient_norm"] for step in metrics(tmp_path / "run"))
+
+
+def test_a_discriminative_judge_guides_search_filters_labels_and_is_compared(
+    rerun, command, lender, tmp_path
+):
+    reused, run_dir = f"reuse.annotations={lender}", tmp_path / "run"
+    status, _, err = rerun(reused, "judge.kind=discriminative", "train_judge.learning_rate=1e-2")
+    assert status == 0, err
+    attempts = [each for row in rows(run_dir, "search") for each in row["attempts"] if each["text"]]
+    assert attempts
+    assert all(each["accepted"] == (each["score"] >= 0.5) and each["judge_tokens"] == 0 for each in attempts)
+    assert "Delete its done.json" in command("compare", run_dir, lender)[2]
+    (folder(lender, "evaluate") / "done.json").unlink()
+    assert rerun(f"run_dir={lender}")[0] == 0
+    report = json.loads(command("compare", run_dir, lender, "--json")[1])
+    assert [report[side]["f1"] for side in ("first", "second")] == [
+        summary(each)["evaluate"]["f1"] for each in (run_dir, lender)
+    ]
+
+    filters = [f"label.second_judge={run_dir}", "label.min_confidence=0.7", "label.balance=false"]
+    status, _, err = rerun(reused, f"run_dir={tmp_path / 'other'}", *filters, "--stages", "label")
+    assert status == 0, err
+    second, solutions = Judge.load(run_dir), rows(lender, "label", "solutions-train-*")
+    expected = [
+        {"solution": number, "step": at, "label": label}
+        for number, row in enumerate(solutions)
+        for at, (label, step) in enumerate(
+            zip(row["labels"], second.judge(row["problem"], row["chunks"])["steps"], strict=False)
+        )
+        if row["confidence"][at] >= 0.7 and label == (step["verdict"] == "positive")
+    ]
+    assert rows(tmp_path / "other", "label", "examples-train") == expected
+    counts = summary(tmp_path / "other")["label"]["train"]
+    assert min(counts["unsure"], counts["disputed"], counts["examples"]) > 0
+    assert rows(tmp_path / "other", "label", "examples-validation") == rows(
+        lender, "label", "examples-validation"
+    )
+
+
+def test_rejection_sampling_from_an_sft_folder_on_blank_line_steps(rerun, lender, tmp_path):
+    words = [
+        f"run_dir={lender}",
+        f"reuse.judge={folder(lender, 'sft')}",
+        "train_judge.rejection_sampling=true",
+    ]
+    words += ["annotate.steps=blank_lines", "evaluate.votes=3", "judge.force_verdict=true", "label.gold=true"]
+    status, _, err = rerun(*words, "--stages", "annotate,label,train_judge,evaluate")
+    assert status == 0, err
+    assert len(list(lender.glob("samples/*"))) == 2  # Cut 1 of a solution is another place now.
+    for row in rows(lender, "label", "solutions-*"):
+        assert row["labels"].count(False) == (row["first_error"] >= 0)
+    assert any("\n" in chunk for row in rows(lender, "label", "solutions-*") for chunk in row["chunks"])
+    assert summary(lender)["train_judge"]["examples"] == len(rows(lender, "train_judge", "replies-*")) > 0
+    assert "reward" not in metrics(lender)[0]
+
+
+def test_a_chat_shows_the_labels_that_it_is_taught_even_when_flipped(tmp_path):
+    labelled = Folder(epath.Path(tmp_path), "label")
+    row = {
+        "problem": "p",
+        "chunks": list("abcd"),
+        "labels": [None, True, False, False],
+        "confidence": [1, 1, 1, 0.6],
+    }
+    labelled.write("solutions-train-0", [row])
+    labelled.write("examples-train", [{"solution": 0, "step": 3, "label": label} for label in (False, True)])
+    steps = Steps(labelled, "train")
+    assert steps[0][2:] == ([True, True, False], "negative", 0.6)
+    assert steps[1][2:] == ([True, False, True], "positive", 0.6)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["judge.classes=3"], "need kind=classifier"),
+        (["judge.kind=classifier", "judge.classes=3"], "no label is neutral"),
+        (["judge.kind=classifier", "train_judge.kl=0.1"], "train_judge.kl is for GRPO"),
+        (["judge.kind=classifier", "train_judge.rejection_sampling=true"], "needs judge.kind=generative"),
+        (["evaluate.votes=8", "evaluate.temperature=0"], "temperature above 0"),
+        (["task.chains=null", "task.steps=file.json"], "only reuse.judge applies"),
+    ],
+)
+def test_settings_that_would_do_nothing_are_refused(rerun, lender, words, message):
+    status, _, err = rerun(f"reuse.annotations={lender}", *words)
+    assert (status, message in err) == (2, True), err
+
+
+def test_the_manuals_overrides_are_valid_and_distinct():
+    manual = (ROOT / "docs/judges.md").read_text()
+    overrides = [cell.split() for cell in re.findall(r"^\| [^`|]+ \| `([\w.]+=[^`]+)` \|", manual, re.M)]
+    configs = {load_settings(Config, "qwen2.5_7b", words).model_dump_json() for words in [[], *overrides]}
+    assert len(configs) == len(overrides) + 1 > 12
