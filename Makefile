@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow lint peers bench
+.PHONY: install demo test test-slow lint study peers bench
 
 install: .venv/.installed
 
@@ -35,6 +35,9 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/shellcheck --external-sources launch/*.sh .ci/run
+
+study: .venv/.installed
+	$(BIN)/python study/run.py
 
 peers: .venv-peers/.installed .venv-peers/.installed-llama
 

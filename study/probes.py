@@ -1,0 +1,76 @@
+"""What F1 doesn't show about a judge of the harder task."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from stories import Stories, remark
+
+from stepwiser_jax.data.predictions import Prediction
+from stepwiser_jax.data.solutions import Item
+from stepwiser_jax.judging.generative import GenerativeJudge
+from stepwiser_jax.judging.interface import StepJudge
+from stepwiser_jax.judging.judge import SHARD, Judgment, judge_solutions
+from stepwiser_jax.judging.scoring import score
+from stepwiser_jax.method.metrics import percent
+from stepwiser_jax.method.verdicts import first_error
+from stepwiser_jax.sampling.requests import Request, Sampling
+
+
+def conclusion(analysis: str) -> bool | None:
+    return {"same": True, "different": False}.get(analysis.rstrip("!").rpartition(" ")[2])
+
+
+def judge_all(judge: StepJudge, items: Sequence[Item], temperature: float) -> list[Judgment]:
+    shards = (items[start : start + SHARD] for start in range(0, len(items), SHARD))
+    return [judgment for shard in shards for judgment in judge_solutions(judge, shard, 0, temperature)]
+
+
+def remark_f1(judge: StepJudge, items: Sequence[Item], temperature: float) -> dict[str, Any]:
+    """Takes "same" or "different" as the verdict, whatever follows it."""
+    errors = (
+        first_error([conclusion(step["analysis"]) for step in judgment["steps"]])
+        for judgment in judge_all(judge, items, temperature)
+    )
+    return score(
+        items, {item.id: Prediction(error, [], False) for item, error in zip(items, errors, strict=True)}
+    )
+
+
+def swapped_analyses(judge: GenerativeJudge, items: Sequence[Item]) -> dict[str, Any]:
+    """How often the greedy verdict follows the judge's own analysis, and one edited to conclude otherwise."""
+    requests, tokenizer = [], judge.sampler.tokenizer
+    for item, judgment in zip(items, judge_all(judge, items, 0), strict=True):
+        for at, step in enumerate(judgment["steps"][: len(item.step_labels)]):
+            redone, said = step["analysis"].partition(";")[0], conclusion(step["analysis"])
+            if said is not None and redone[-1:].isdigit():
+                other = remark(redone, (int(redone[-1]) + said * (1 + len(requests) // 2 % 6)) % 7)
+                prompt = judge.prompt(item.problem, item.steps[: at + 1])
+                requests += [
+                    Request((kind, int(concludes), item.id, at), prompt + tokenizer.encode(text), 1)
+                    for kind, concludes, text in (
+                        ("own", said, step["analysis"]),
+                        ("swapped", not said, other),
+                    )
+                ]
+    asked: Counter[tuple] = Counter(request.id[:2] for request in requests)
+    drawn = judge.sampler.sample(requests, Sampling(temperature=0, choices=judge.choices))
+    follows = Counter(each.id[:2] for each in drawn if (each.tokens[0] == judge.choices[0]) == each.id[1])
+    return {
+        f"{kind} analysis says {word}": percent(follows[kind, concludes], asked[kind, concludes])
+        for kind in ("own", "swapped")
+        for concludes, word in ((1, "same"), (0, "different"))
+    }
+
+
+def class_recalls(judge: StepJudge, task: Stories, items: Sequence[Item]) -> dict[str, Any]:
+    """Of the steps of each true class, the share that the judge puts in it."""
+    steps: Counter[str] = Counter()
+    hits: Counter[str] = Counter()
+    for item, judgment in zip(items, judge_all(judge, items, 0), strict=True):
+        neutral = task.neutral_steps(item.problem, item.steps)
+        for at, (label, step) in enumerate(zip(item.step_labels, judgment["steps"], strict=False)):
+            truth = "neutral" if at in neutral else "positive" if label else "negative"
+            steps[truth] += 1
+            hits[truth] += step["verdict"] == truth
+    return {name: percent(hits[name], steps[name]) for name in ("positive", "neutral", "negative")}

@@ -1,0 +1,102 @@
+"""Trains SmolLM2-135M as a classifier and as a generative judge, on its own labels for MAWPS.
+
+Each is scored on the labels of held-out problems, beside baselines that know only where a step stands, and on
+ProcessBench GSM8K. Run it from the repository's root, with STEPWISER_DATA set. It resumes.
+"""
+
+import argparse
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+from probes import judge_all
+
+from stepwiser_jax import pipeline
+from stepwiser_jax.config import Config
+from stepwiser_jax.data.solutions import Solution
+from stepwiser_jax.judging.loading import load_step_judge
+from stepwiser_jax.method.step_metrics import JudgedStep, balanced_accuracy
+from stepwiser_jax.runtime.process import tune_process
+from stepwiser_jax.runtime.progress import log_to_stderr
+from stepwiser_jax.runtime.settings import load_settings
+from stepwiser_jax.runtime.store import Row
+
+# Each validates only at its last step, so that the held-out labels choose no checkpoint.
+JUDGES = {
+    "classifier": (
+        "judge.kind=classifier train_judge.steps=120 train_judge.validate_every=120 train_judge.learning_rate=1e-4 "
+        "train_judge.schedule=cosine train_judge.warmup_updates=8 train_judge.max_prompt_tokens=192"
+    ),
+    "generative": (
+        "judge.max_tokens=8 train_judge.steps=40 train_judge.validate_every=40 train_judge.learning_rate=2e-5 "
+        "train_judge.max_prompt_tokens=192"
+    ),
+}
+PLACES: dict[str, Callable[[Row, int], Hashable]] = {
+    "index": lambda row, at: at,
+    "index and steps left": lambda row, at: (at, len(row["chunks"]) - at),
+}
+
+
+def by_place(
+    place: Callable[[Row, int], Hashable], train: Sequence[Row], held_out: Sequence[Row]
+) -> list[JudgedStep]:
+    """At each place, the verdict that gives the best balanced accuracy on the training labels."""
+    seen = Counter((place(row, at), label) for row in train for at, label in enumerate(row["labels"]))
+    totals = Counter(label for row in train for label in row["labels"])
+
+    def verdict(where: Hashable) -> bool:
+        return seen[where, True] / totals[True] > seen[where, False] / totals[False]
+
+    return [
+        JudgedStep(row["id"], at, label, verdict(place(row, at)), None)
+        for row in held_out
+        for at, label in enumerate(row["labels"])
+    ]
+
+
+def measure(overrides: list[str]) -> dict[str, Any]:
+    config = load_settings(Config, "study/smollm2.yaml", overrides)
+    done = pipeline.run(config)
+    train, held_out = (list(done["label"].rows(f"solutions-{split}")) for split in ("train", "validation"))
+    judge = load_step_judge(str(done["train_judge"].path), sampler=config.sampler)
+    judgments = judge_all(judge, [Solution(row["id"], row["problem"], row["chunks"]) for row in held_out], 0)
+    steps = [
+        JudgedStep(row["id"], at, label, step["verdict"] and step["verdict"] == "positive", step["score"])
+        for row, judgment in zip(held_out, judgments, strict=True)
+        for at, (label, step) in enumerate(zip(row["labels"], judgment["steps"], strict=False))
+    ]
+    baselines = {name: by_place(place, train, held_out) for name, place in PLACES.items()}
+    evaluated = done["evaluate"].summary if "evaluate" in done else {}
+    return {
+        "held_out": {"problems": len({step.problem for step in steps}), "steps": len(steps)},
+        **balanced_accuracy(steps),
+        "baselines": {name: balanced_accuracy(baseline) for name, baseline in baselines.items()},
+        "gain_over": {name: balanced_accuracy(steps, baseline) for name, baseline in baselines.items()},
+        "processbench": {
+            key: evaluated.get(key) for key in ("f1", "f1_interval", "f1_before", "f1_coin_flip")
+        },
+        "seconds": {stage: folder.summary["seconds"] for stage, folder in done.items()},
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--judges", nargs="+", choices=JUDGES, default=list(JUDGES))
+    parser.add_argument("overrides", nargs="*", metavar="key.sub=value")
+    options = parser.parse_args()
+    if not (data := os.environ.get("STEPWISER_DATA")):
+        parser.error("STEPWISER_DATA must name a folder that holds mawps/ and processbench/")
+    tune_process()
+    log_to_stderr()
+    shared = [f"task.data={Path(data, 'mawps')}", f"evaluate.data={Path(data, 'processbench/gsm8k.json')}"]
+    shared.append("stages=[segment, sft, annotate, label, train_judge, evaluate]")
+    for name in options.judges:
+        print(json.dumps({name: measure([*shared, *JUDGES[name].split(), *options.overrides])}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""The rows of the study: each is the reference row's config with some overrides."""
+
+from typing import NamedTuple
+
+
+class Row(NamedTuple):
+    title: str
+    overrides: tuple[str, ...] = ()
+    """`{name}` stands for the run directory of another row or a warm start, with the same seed."""
+    against: str | None = "ratio"
+    """The row that it is compared with."""
+    paper: tuple[float | None, float | None] = (None, None)
+    """The same difference in the paper's mean ProcessBench score, at 1.5B and at 7B."""
+
+
+_SUPERVISED = ("train_judge.steps=300", "train_judge.batch=24", "train_judge.mini_batch=24")
+_ONE_PASS = (*_SUPERVISED, "train_judge.learning_rate=1e-3", "train_judge.schedule=cosine")
+_CHAT, _HEAD = ("judge.kind=discriminative", *_ONE_PASS), ("judge.kind=classifier", *_ONE_PASS)
+_ABS, _EFFECTIVE = "label.rule=abs_q", "label.rule=rel_effective"
+_UNCHECKED = "reuse.judge={unchecked_model}"
+
+ROWS = {
+    "ratio": Row("Generative RL, Rel-Ratio", against=None),
+    "effective": Row("Generative RL, Rel-Effective", (_EFFECTIVE,), paper=(-1.4, 1.4)),
+    "abs": Row("Generative RL, Abs-Q", (_ABS,), paper=(-0.1, -6.7)),
+    "chat_ratio": Row("Discriminative SFT, Rel-Ratio", _CHAT, paper=(-12.1, -24.8)),
+    "chat_effective": Row(
+        "Discriminative SFT, Rel-Effective", (*_CHAT, _EFFECTIVE), "effective", (-5.6, -22.2)
+    ),
+    "chat_abs": Row("Discriminative SFT, Abs-Q", (*_CHAT, _ABS), "abs", (-8.9, -14.9)),
+    "no_analysis": Row(
+        "No analysis", ("judge.analysis=false", "judge.force_verdict=true"), paper=(-1.9, -12.6)
+    ),
+    "rejection": Row("Rejection sampling", ("train_judge.rejection_sampling=true",), paper=(-13.1, None)),
+    "unbalanced": Row("No balancing", ("label.balance=false",), paper=(None, -12.6)),
+    "blank_lines": Row(
+        "Blank-line steps",
+        ("reuse.annotations=null", "reuse.policy={start}", "annotate.steps=blank_lines"),
+        paper=(-5.2, None),
+    ),
+    "majority": Row("Majority of 8", ("run_dir={ratio}", "evaluate.votes=8"), paper=(None, 1.3)),
+    "unchecked": Row("Generative RL, never taught to check", (_UNCHECKED,)),
+    "chat_unchecked": Row("Discriminative SFT, never taught to check", (*_CHAT, _UNCHECKED), "unchecked"),
+    "classifier": Row("Classifier", _HEAD),
+    "gold_classifier": Row(
+        "Classifier of 3 classes, on gold labels",
+        (*_HEAD, "judge.classes=3", "label.gold=true"),
+        "classifier",
+    ),
+    "first_negative": Row("No labels past the first negative", ("label.stop_at_negative=true",)),
+    "confident": Row("Only labels of confidence 0.8 or more", ("label.min_confidence=0.8",)),
+    "weighted": Row("Labels weighted by confidence", ("train_judge.weigh_by_confidence=true",)),
+    "agreed": Row("Only labels that the classifier agrees with", ("label.second_judge={classifier}",)),
+    "resampled": Row("Groups with no signal drawn once more", ("train_judge.resample=1",)),
+    "dr_grpo": Row("Dr. GRPO", ("train_judge.normalisation=dr_grpo",)),
+}
+LATE = ("majority", "agreed")
+"""These need another row to be finished."""

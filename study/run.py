@@ -1,0 +1,146 @@
+"""Compares every judge and baseline on a generated task, and prints the tables of docs/results.md.
+
+Run it from the repository's root. It resumes, and takes a core for each job.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import redirect_stderr
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import probes
+import tables
+from rows import LATE, ROWS
+
+from stepwiser_jax import pipeline
+from stepwiser_jax.config import Config
+from stepwiser_jax.data.problems import load_task
+from stepwiser_jax.judging.loading import Card, load_step_judge, make_judge
+from stepwiser_jax.runtime.mesh import make_mesh
+from stepwiser_jax.runtime.process import tune_process
+from stepwiser_jax.runtime.progress import log_to_stderr
+from stepwiser_jax.runtime.settings import load_settings
+from stepwiser_jax.runtime.store import Folder
+from stepwiser_jax.stages.evaluate import load_items
+from stepwiser_jax.training.checkpoints import load_model
+
+Figures = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Seed:
+    root: Path
+    seed: int
+    overrides: tuple[str, ...]
+
+    def config(self, name: str, stages: str, *overrides: str, task: str = "stories") -> Config:
+        words = [f"run_dir={self.home(name)}", f"seed={self.seed}", f"stages=[{stages}]"]
+        return load_settings(Config, f"study/{task}.yaml", [*words, *self.overrides, *overrides])
+
+    def home(self, name: str) -> Path:
+        return self.root.resolve() / f"seed{self.seed}" / name
+
+    def start(self) -> Figures:
+        return _summaries(pipeline.run(self.config("start", "segment, sft, annotate")))
+
+    def unchecked_start(self) -> Figures:
+        config = self.config("unchecked_start", "segment, sft", "task.custom=study/stories.py:Unchecked")
+        return _summaries(pipeline.run(config))
+
+    def swaps(self) -> Figures:
+        stages = "segment, sft, annotate, label, train_judge, evaluate"
+        return _summaries(pipeline.run(self.config("swaps", stages, task="swaps")))
+
+    def row(self, name: str) -> Figures:
+        places = {other: self.home(other) for other in ("start", *ROWS)}
+        if "unchecked" in name:
+            places["unchecked_model"] = self._stage("unchecked_start", "sft")
+        overrides = [word.format(**places) for word in ("reuse.annotations={start}", *ROWS[name].overrides)]
+        return _summaries(
+            pipeline.run(self.config(name, "annotate, label, train_judge, evaluate", *overrides))
+        )
+
+    def probes(self) -> Figures:
+        config = self.config("start", "evaluate")
+        task, mesh = load_task(config.task, config.seed), make_mesh(config.mesh)
+        items, card = load_items(config.evaluate, task), Card(prompts=config.prompts, judge=config.judge)
+        start = make_judge(
+            load_model(self._stage("start", "sft") / "latest", mesh), mesh, card, config.sampler
+        )
+        trained, head = (
+            load_step_judge(str(self.home(name)), sampler=config.sampler)
+            for name in ("ratio", "gold_classifier")
+        )
+        usual = [item for item in items if item.subset == "test"]
+        return {
+            "remark": probes.remark_f1(start, items, config.evaluate.temperature),
+            "before GRPO": probes.swapped_analyses(start, usual),
+            "after GRPO": probes.swapped_analyses(trained, usual),
+            "recalls": probes.class_recalls(head, task, usual),
+        }
+
+    def _stage(self, name: str, stage: str) -> Path:
+        return self.home(name) / json.loads((self.home(name) / "run.json").read_text())["stages"][stage]
+
+
+def _summaries(folders: dict[str, Folder]) -> Figures:
+    return {stage: folder.summary for stage, folder in folders.items()}
+
+
+def _take_core(cores: Any) -> None:
+    """Small models run faster side by side than with their threads spread over all the cores."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {cores.get()})
+    tune_process()
+    log_to_stderr()
+
+
+def _job(seed: Seed, name: str) -> Figures:
+    work: Callable[[], Figures] = (lambda: seed.row(name)) if name in ROWS else getattr(seed, name)
+    (path := seed.home(f"{name}.log")).parent.mkdir(parents=True, exist_ok=True)
+    started = time.monotonic()
+    with path.open("a", buffering=1) as log, redirect_stderr(log):
+        figures = work()
+    print(f"seed {seed.seed}: {name}, {time.monotonic() - started:.0f} s", file=sys.stderr, flush=True)
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--root", type=Path, default=Path("runs/study"))
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("overrides", nargs="*", metavar="key.sub=value", help="for every run")
+    options = parser.parse_args()
+    seeds = [Seed(options.root, seed, tuple(options.overrides)) for seed in options.seeds]
+    available = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    spawn = multiprocessing.get_context("spawn")
+    cores = spawn.SimpleQueue()
+    for core in available:
+        cores.put(core)
+    early = [name for name in ROWS if name not in LATE]
+    # Each wave needs the one before it; the last job of a wave keeps the cores busy meanwhile.
+    waves = [(["start", "unchecked_start"], []), (early, ["swaps"]), (LATE, []), (["probes"], [])]
+    jobs: dict[str, list[Future[Figures]]] = {}
+    pool = ProcessPoolExecutor(len(available), spawn, _take_core, (cores,))
+    try:
+        for needed, others in waves:
+            jobs |= {name: [pool.submit(_job, seed, name) for seed in seeds] for name in [*needed, *others]}
+            for job in (job for name in needed for job in jobs[name]):
+                job.result()
+        results = {name: [job.result() for job in started] for name, started in jobs.items()}
+    finally:
+        pool.shutdown(cancel_futures=True)
+    (options.root / "results.json").write_text(json.dumps({"version": 1, **results}))
+    print(tables.describe(results))
+
+
+if __name__ == "__main__":
+    main()

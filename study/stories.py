@@ -1,0 +1,141 @@
+"""The study's harder task: people change a number in turn, modulo 7, and the problem says so in words.
+
+    Start at three
+    Ann adds four
+    Bob removes two
+    Cy multiplies six
+
+A solution has a chunk for each person, such as `Ann:3+4=0`. Some results are wrong, by a slip or because the
+number was misread. Some steps are done again, which mends a wrong one and is redundant after a right one.
+Some open with a paragraph that says nothing, so that blank lines cut finer than chunks.
+"""
+
+import itertools
+import operator
+import random
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from stepwiser_jax import Problem, Task, WorkedCheck
+
+NAMES = ["Ann", "Bob", "Cy", "Dan", "Eve", "Fay", "Gus", "Hal"]
+NUMBERS = ["zero", "one", "two", "three", "four", "five", "six"]
+VERBS = {"adds": "+", "gives": "+", "takes": "-", "removes": "-", "times": "*", "multiplies": "*"}
+OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+LEAD_IN = "Next:"
+SLIP, REDO, LEAD = 0.1, 0.15, 0.2
+"""The chance of each at a step."""
+
+
+class Step(NamedTuple):
+    name: str
+    value: int
+    sign: str
+    operand: int
+    result: int
+    last: bool
+
+    def text(self) -> str:
+        result = f"\\boxed{{{self.result}}}" if self.last else self.result
+        return f"{self.name}:{self.value}{self.sign}{self.operand}={result}"
+
+    def worked(self, operand: int) -> "Step":
+        return self._replace(operand=operand, result=OPERATIONS[self.sign](self.value, operand) % 7)
+
+    def spoilt(self, source: random.Random) -> "Step":
+        misread = self.worked(source.randrange(1, 7))
+        if source.random() < 1 / 3 and misread.result != self.result:
+            return misread
+        return self._replace(result=(self.result + source.randrange(1, 7)) % 7)
+
+
+def solve(problem: str, source: random.Random, slip: float, redo: float) -> Iterator[tuple[Step, Step]]:
+    """Each step as it should be, given those before it, and as it is written."""
+    start, *events = (sentence.split() for sentence in problem.splitlines())
+    value = NUMBERS.index(start[-1])
+    for at, (name, verb, number) in enumerate(events, 1):
+        right = Step(name, value, VERBS[verb], 0, 0, at == len(events)).worked(NUMBERS.index(number))
+        yield right, (written := right.spoilt(source) if source.random() < slip else right)
+        if not right.last and source.random() < redo:
+            yield right, (written := right)
+        value = written.result
+
+
+def flawless(problem: str) -> list[Step]:
+    return [right for right, _ in solve(problem, random.Random(), 0, 0)]
+
+
+def chunks(steps: Sequence[tuple[Step, Step]], source: random.Random) -> list[str]:
+    return [f"{LEAD_IN}\n\n" * (source.random() < LEAD) + written.text() for _, written in steps]
+
+
+def draw(source: random.Random, fewest: int, most: int, subset: str = "test") -> Problem:
+    first = source.randrange(len(NAMES))
+    events = (
+        f"\n{NAMES[(first + at) % len(NAMES)]} {source.choice(list(VERBS))} {source.choice(NUMBERS[1:])}"
+        for at in range(source.randint(fewest, most))
+    )
+    text = f"Start at {source.choice(NUMBERS)}{''.join(events)}"
+    solution = "\n\n".join(chunks(list(solve(text, source, SLIP, REDO)), source))
+    return Problem(text, str(flawless(text)[-1].result), solution, subset)
+
+
+def bare(step: str) -> str:
+    return step.strip().removeprefix(LEAD_IN).strip()
+
+
+def remark(redone: str, claimed: int) -> str:
+    """Compares by subtraction, which reuses the arithmetic."""
+    difference = (int(redone[-1]) - claimed) % 7
+    return f"{redone};{redone[-1]}-{claimed}={difference} {'different' if difference else 'same'}"
+
+
+class Stories(Task):
+    @staticmethod
+    def generate(seed: int, problems: int = 40_000, tests: int = 400, draft: bool = False) -> Iterator[tuple]:
+        """Every seed has the same test problems. With `draft` they are others, for trying settings on."""
+        source, held_out = random.Random(f"train {seed}"), random.Random("draft" if draft else "test")
+        yield from (("train", draw(source, 3, 6)) for _ in range(problems))
+        yield from (("test", draw(held_out, 3, 6)) for _ in range(tests))
+        yield from (("test", draw(held_out, 7, 8, "longer")) for _ in range(tests))
+
+    def first_error(self, problem: str, steps: Sequence[str]) -> int:
+        gold, idle = [step.text() for step in flawless(problem)], self.neutral_steps(problem, steps)
+        work = [(at, bare(step)) for at, step in enumerate(steps) if at not in idle]
+        return next((at for done, (at, text) in enumerate(work) if [text] != gold[done : done + 1]), -1)
+
+    def neutral_steps(self, problem: str, steps: Sequence[str]) -> list[int]:
+        """A lead-in alone, or the step before it again."""
+        said = [(at, text) for at, step in enumerate(steps) if (text := bare(step))]
+        new = {at for (_, last), (at, text) in itertools.pairwise([(0, ""), *said]) if text != last}
+        return [at for at in range(len(steps)) if at not in new]
+
+    def worked_checks(self, problem: Problem) -> list[WorkedCheck]:
+        """Of two steps of one solution. The verdict is a coin flip, so that only the labels can teach it."""
+        source = random.Random(f"check {problem.text}")
+        steps = list(solve(problem.text, source, SLIP, REDO))
+        texts, checks = chunks(steps, source), []
+        for at in sorted(source.sample(range(len(steps)), 2), reverse=True):  # They share a prefix in this order.
+            right = steps[at][0]
+            written = right.spoilt(source) if source.random() < 0.5 else right
+            shown = texts[:at] + chunks([(right, written)], source)
+            analysis = remark(right._replace(last=False).text(), written.result)
+            if source.random() < 0.15:  # As `annotate.steps=blank_lines` will cut them.
+                shown = "\n\n".join(shown).split("\n\n")
+                if shown[-2:-1] == [LEAD_IN] and source.random() < 0.5:
+                    shown, analysis = shown[:-1], f"{LEAD_IN} same"
+            # The occasional "!" keeps the two remarks apart in the model, as in the demo.
+            analysis += "!" * (analysis.endswith("different") and source.random() < 0.25)
+            verdict = source.choice(["\\boxed{Positive}", "\\boxed{Negative}"])
+            checks.append(WorkedCheck(shown, self.shown(analysis) + verdict))
+        return checks
+
+    def shown(self, analysis: str) -> str:
+        return analysis
+
+
+class Unchecked(Stories):
+    """Its warm start teaches a verdict's form, and nothing about checking."""
+
+    def shown(self, analysis: str) -> str:
+        return ""
