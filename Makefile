@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow lint study peers bench
+.PHONY: install demo test test-slow fuzz lint study peers bench
 
 install: .venv/.installed
 
@@ -29,6 +29,10 @@ test: .venv/.installed-dev .venv/.installed-libtpu
 
 test-slow: .venv/.installed-dev .venv/.installed-libtpu
 	$(BIN)/pytest -m slow
+
+fuzz: .venv/.installed-dev
+	HYPOTHESIS_PROFILE=fuzz $(BIN)/pytest -m hypothesis tests/data tests/tasks \
+		$(patsubst %,tests/method/test_%.py,chunks verdicts segmentation)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

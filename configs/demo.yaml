@@ -65,3 +65,28 @@ evaluate:
 search:
   problems: 500
   max_tokens: 64
+
+# These two run only when asked for: --stages select,train_policy
+select:
+  problems: 1000
+  responses: 8
+  max_tokens: 64
+  batch: 6
+  length: 128
+  learning_rate: 3e-4
+  micro_batch: 3
+  remat: false
+  test: {problems: 500, temperature: 1}
+
+train_policy:
+  steps: 40
+  batch: 16
+  mini_batch: 16
+  group: 4
+  learning_rate: 1e-4
+  max_prompt_tokens: 64
+  max_tokens: 64
+  micro_batch: 4
+  remat: false
+  checkpoint_minutes: 0.25
+  test: {problems: 500, temperature: 1}

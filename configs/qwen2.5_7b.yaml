@@ -50,3 +50,7 @@ evaluate:
 
 search:
   problems: 1000
+
+# Runs only when asked for, with --stages select. Its sizes are our choice.
+select:
+  problems: 20000

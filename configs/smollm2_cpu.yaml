@@ -54,3 +54,25 @@ evaluate:
 search:
   problems: 24
   max_tokens: 192
+
+# These two run only when asked for: --stages select,train_policy
+select:
+  problems: 48
+  responses: 8
+  max_tokens: 192
+  batch: 1
+  length: 512
+  learning_rate: 2e-5
+  remat: false
+  test: {problems: 24}
+
+train_policy:
+  steps: 4
+  batch: 4
+  mini_batch: 4
+  group: 4
+  learning_rate: 1e-5
+  max_prompt_tokens: 320
+  max_tokens: 192
+  remat: false
+  test: {problems: 24}

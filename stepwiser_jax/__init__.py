@@ -4,14 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from stepwiser_jax.judging.judge import Judge
+    from stepwiser_jax.api import Judge, Solver
     from stepwiser_jax.runtime.errors import UserError
     from stepwiser_jax.tasks.task import Grade, Problem, Task, WorkedCheck
 
-__all__ = ["Grade", "Judge", "Problem", "Task", "UserError", "WorkedCheck"]
+__all__ = ["Grade", "Judge", "Problem", "Solver", "Task", "UserError", "WorkedCheck"]
 
 # Imported on first use: checker workers and --help must not load JAX.
-_HOMES = dict.fromkeys(__all__, "tasks.task") | {"Judge": "judging.judge", "UserError": "runtime.errors"}
+_HOMES = dict.fromkeys(__all__, "tasks.task") | {
+    "Judge": "api",
+    "Solver": "api",
+    "UserError": "runtime.errors",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -5,7 +5,7 @@ from typing import Literal, Self, get_args
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from stepwiser_jax.data.problems import TaskConfig
+from stepwiser_jax.data.loading import TaskConfig
 from stepwiser_jax.judging.interface import JudgeConfig
 from stepwiser_jax.judging.judge import votes_fault
 from stepwiser_jax.method.prompts import Prompts
@@ -13,6 +13,7 @@ from stepwiser_jax.model.start import ModelConfig
 from stepwiser_jax.runtime.mesh import MeshConfig
 from stepwiser_jax.runtime.settings import Settings
 from stepwiser_jax.sampling.sampler import SamplerConfig
+from stepwiser_jax.search.policy import PROMPT_ROOM
 from stepwiser_jax.stages.annotate import AnnotateConfig
 from stepwiser_jax.stages.evaluate import EvaluateConfig
 from stepwiser_jax.stages.label import LabelConfig
@@ -20,12 +21,14 @@ from stepwiser_jax.stages.objectives import TrainJudgeConfig
 from stepwiser_jax.stages.reuse import ReuseConfig
 from stepwiser_jax.stages.search import SearchConfig
 from stepwiser_jax.stages.segment import SegmentConfig
+from stepwiser_jax.stages.select import SelectConfig
 from stepwiser_jax.stages.sft import SftConfig
+from stepwiser_jax.stages.train_policy import TrainPolicyConfig
 
-Stage = Literal["segment", "sft", "annotate", "label", "train_judge", "evaluate", "search"]
+Stage = Literal[
+    "segment", "sft", "annotate", "label", "train_judge", "evaluate", "search", "select", "train_policy"
+]
 STAGES: tuple[Stage, ...] = get_args(Stage)
-
-_PROMPT_ROOM = 1024
 
 
 class ProfileConfig(Settings):
@@ -63,8 +66,8 @@ class Config(Settings):
     run_dir: str
     """Where everything is stored."""
     seed: NonNegativeInt = 0
-    stages: tuple[Stage, ...] = Field(STAGES, min_length=1)
-    """The stages to run. They always run in the method's order."""
+    stages: tuple[Stage, ...] = Field(STAGES[:-2], min_length=1)
+    """The stages to run; by default, all but `select` and `train_policy`. They always run in the method's order."""
     model: ModelConfig
     task: TaskConfig
     reuse: ReuseConfig = ReuseConfig()
@@ -79,6 +82,8 @@ class Config(Settings):
     train_judge: TrainJudgeConfig = TrainJudgeConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
     search: SearchConfig = SearchConfig()
+    select: SelectConfig = SelectConfig()
+    train_policy: TrainPolicyConfig = TrainPolicyConfig()
     profile: ProfileConfig = ProfileConfig()
     forecast: ForecastConfig = ForecastConfig()
 
@@ -88,7 +93,7 @@ class Config(Settings):
             "segment": self.reuse.lender,
             "sft": self.reuse.lender,
             "annotate": self.reuse.annotations,
-            "search": None,
+            **dict.fromkeys(("search", "select", "train_policy")),
         }
         return stage in self.stages and not (stage in spared and (spared[stage] or self.task.steps))
 
@@ -107,10 +112,11 @@ class Config(Settings):
                 self.segment.teacher and self.model.scratch and self.computes("segment")
             ),
             "task.steps has no policy, so of reuse only reuse.judge applies": (
-                self.task.steps and (self.reuse.lender or self.reuse.solutions)
+                self.task.steps and (self.reuse.lender or self.reuse.solutions or self.reuse.trained_judge)
             ),
             "task.steps has no policy, so its only stages are label, train_judge and evaluate": (
-                self.task.steps and not any(map(self.computes, self.stages))
+                self.task.steps
+                and ({*STAGES[-2:]} & {*self.stages} or not any(map(self.computes, self.stages)))
             ),
             "label.gold, label.min_confidence and train_judge.weigh_by_confidence don't apply to task.steps": (
                 self.task.steps and (label.gold or label.min_confidence or training.weigh_by_confidence)
@@ -125,10 +131,16 @@ class Config(Settings):
     @pydantic.model_validator(mode="after")
     def _cache_holds_a_rollout(self) -> Self:
         lengths = {
-            "annotate.max_tokens": self.annotate.max_tokens + _PROMPT_ROOM,
-            "search.max_tokens": self.search.max_tokens + _PROMPT_ROOM,
+            "annotate.max_tokens": self.annotate.max_tokens + PROMPT_ROOM,
+            "search.max_tokens": self.search.max_tokens + PROMPT_ROOM,
             "judge.context": self.judge.context,
-            "segment.max_tokens": self.segment.max_tokens + _PROMPT_ROOM if self.segment.teacher else 0,
+            "segment.max_tokens": self.segment.max_tokens + PROMPT_ROOM if self.segment.teacher else 0,
+            "select.max_tokens": self.select.max_tokens + PROMPT_ROOM if self.computes("select") else 0,
+            "train_policy.max_tokens": (
+                self.train_policy.max_tokens + self.train_policy.max_prompt_tokens
+                if self.computes("train_policy")
+                else 0
+            ),
         }
         for key, length in lengths.items():
             if length + 2 * self.sampler.page_size > self.sampler.cache_tokens:

@@ -6,28 +6,33 @@ from contextlib import closing, nullcontext
 from etils import epath
 
 from stepwiser_jax.config import Config
-from stepwiser_jax.data.problems import load_task
+from stepwiser_jax.data.loading import load_task
+from stepwiser_jax.data.problems import read_problem_ids
 from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import fingerprint
 from stepwiser_jax.runtime.lease import lease
 from stepwiser_jax.runtime.mesh import make_mesh
-from stepwiser_jax.runtime.pins import pinning
+from stepwiser_jax.runtime.pins import pinned, pinning
 from stepwiser_jax.runtime.profile import profiling
 from stepwiser_jax.runtime.progress import log
-from stepwiser_jax.runtime.store import Folder, read_record, write_record, write_text
+from stepwiser_jax.runtime.store import Folder, read_record, write_lines, write_record, write_text
 from stepwiser_jax.stages import evaluate
 from stepwiser_jax.stages.context import Context
+from stepwiser_jax.tasks.task import Task
 from stepwiser_jax.workflow import Workflow, lay_out
+
+_LEGACY = "not recorded"
 
 
 def run(config: Config) -> dict[str, Folder]:
     """Returns the folder of every stage that is finished for this config. All hosts call it together."""
     run_dir, mesh = epath.Path(config.run_dir).expanduser(), make_mesh(config.mesh)
-    if "train_judge" in config.stages and config.train_judge.mini_batch < hosts.count():
-        raise UserError(f"train_judge.mini_batch must give each of the {hosts.count()} hosts a prompt")
+    for stage in {"train_judge", "train_policy"}.intersection(config.stages):
+        if getattr(config, stage).mini_batch < hosts.count():
+            raise UserError(f"{stage}.mini_batch must give each of the {hosts.count()} hosts a prompt")
     known = (run_dir / "run.json").exists() and read_record(run_dir / "run.json")["stages"]
-    with pinning(run_dir) as save_pins, closing(load_task(config.task, config.seed)) as task:
+    with pinning(run_dir) as save_pins, closing(_load_task(config, started=bool(known))) as task:
         sizes = ", ".join(f"{len(problems)} {split}" for split, problems in task.splits.items())
         log.info(f"problems: {sizes}; dropped: {task.dropped or 'none'}")
         context = Context(config.seed, task, config.prompts, mesh, config.model.precision, config.sampler)
@@ -39,6 +44,8 @@ def run(config: Config) -> dict[str, Folder]:
         _check(config, workflow, wanted)
         with lease(run_dir):
             hosts.on_first(save_pins)
+            if task.dropped_rows:
+                hosts.on_first(lambda: write_lines(run_dir / "dropped.jsonl", task.dropped_rows))
             hosts.on_first(lambda: _record(config, run_dir, workflow))
             for folder in wanted:
                 if folder.finished:
@@ -57,6 +64,29 @@ def run(config: Config) -> dict[str, Folder]:
                     folder.run(workflow[folder])
                 hosts.on_first(lambda: _record(config, run_dir, workflow))
     return {folder.stage: folder for folder in workflow if folder.finished}
+
+
+def _load_task(config: Config, started: bool) -> Task:
+    """A run keeps to its first benchmark, and one from the first release to that release's cleaning.
+
+    Otherwise the training problems would change, and every stage would start again.
+    """
+
+    def benchmark(known: str | None) -> str:
+        if known is not None or started:
+            return _LEGACY if known is None else known
+        if not (config.evaluate.data and (config.task.data or config.task.steps)):
+            return ""
+        try:
+            return " ".join(sorted(read_problem_ids(config.evaluate.data)))
+        except UserError as error:
+            if "evaluate" in config.stages:
+                raise
+            log.warning(f"the problems of evaluate.data are not kept out of this run's training: {error}")
+            return ""
+
+    ids = pinned("benchmark problems", benchmark)
+    return load_task(config.task, config.seed, () if ids == _LEGACY else ids.split(), legacy=ids == _LEGACY)
 
 
 def _check(config: Config, workflow: Workflow, wanted: list[Folder]) -> None:

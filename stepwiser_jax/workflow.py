@@ -14,6 +14,7 @@ from stepwiser_jax.model.model import Model
 from stepwiser_jax.model.start import StartingModel
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import fingerprint
+from stepwiser_jax.runtime.runs import borrow
 from stepwiser_jax.runtime.store import Folder
 from stepwiser_jax.stages import (
     annotate,
@@ -22,9 +23,11 @@ from stepwiser_jax.stages import (
     reuse,
     search,
     segment,
+    select,
     self_segment,
     sft,
     train_judge,
+    train_policy,
 )
 from stepwiser_jax.stages.context import Context
 from stepwiser_jax.tasks.rated import RatedSteps
@@ -47,8 +50,7 @@ def lay_out(c: Config, run_dir: epath.Path, context: Context, items: Sequence[It
     trained = flow.judge(
         flow.other_model() or (None, lambda: context.load(tuned.path / "latest")), labelled, items
     )
-    searched = Folder(run_dir, "search", settings=c.search, trained=trained)
-    flow.workflow[searched] = lambda: search.run(c.search, c.judge, context, tuned, trained, searched)
+    flow.use_judge(tuned, trained)
     return flow.workflow
 
 
@@ -109,7 +111,7 @@ class _Flow:
         return tuned
 
     def borrow_policy(self, lender: str) -> Folder:
-        segmented, tuned = reuse.borrow(lender, "segment"), reuse.borrow(lender, "sft")
+        segmented, tuned = borrow(lender, "segment"), borrow(lender, "sft")
         reuse.check_policy(segmented, tuned, self.problems, self.config.prompts.policy)
         self.workflow |= dict.fromkeys((segmented, tuned), dict)
         return tuned
@@ -121,7 +123,7 @@ class _Flow:
         )
         rule = dataclasses.asdict(demand.labeller)
         if c.reuse.annotations:
-            reuse.check_annotations(annotated := reuse.borrow(c.reuse.annotations, "annotate"), rule)
+            reuse.check_annotations(annotated := borrow(c.reuse.annotations, "annotate"), rule)
             self.workflow[annotated] = dict
             return annotated
         drawing = c.annotate.model_dump(include=annotate.SAMPLE_SETTINGS)
@@ -149,15 +151,10 @@ class _Flow:
     def label(self, shards: label.Shards, **inputs: Any) -> Folder:
         c, mesh, second = self.config, self.context.mesh, self.config.label.second_judge
 
-        def second_judge() -> StepJudge:
-            stored = reuse.stored_model(second or "")
-            source = str(stored[0].path if stored else second)
-            return load_step_judge(source, mesh=mesh, sampler=c.sampler)
-
         consulted = _if_set(second=second and reuse.find_model(second, mesh)[0])
         labelled = Folder(self.run_dir, "label", settings=c.label, **inputs, **consulted)
         self.workflow[labelled] = lambda: label.run(
-            c.label, c.seed, shards, second_judge if second else None, labelled
+            c.label, c.seed, shards, self._other_judge(second) if second else None, labelled
         )
         return labelled
 
@@ -206,6 +203,28 @@ class _Flow:
             c.evaluate, items, c.judge, context, untrained, trained, evaluated
         )
         return trained
+
+    def use_judge(self, tuned: Folder, trained: Folder) -> None:
+        c, context, other = self.config, self.context, self.config.reuse.trained_judge
+        policy = {"tuned": tuned, "check_seconds": c.task.check_seconds, **self.basis}
+        guide: dict[str, Any] = {"trained": reuse.find_model(other, context.mesh)[0] if other else trained}
+
+        def own_judge() -> StepJudge:
+            return context.judge(context.load(trained.path / "best"), c.judge)
+
+        judge = self._other_judge(other) if other else own_judge
+        # The run's own judge already rests on the policy.
+        searched = Folder(self.run_dir, "search", settings=c.search, **guide, **policy if other else {})
+        self.workflow[searched] = lambda: search.run(c.search, context, judge, tuned, searched)
+        policy["prompts"] = [c.prompts.policy]
+        selected = Folder(self.run_dir, "select", settings=c.select, **guide, **policy)
+        self.workflow[selected] = lambda: select.run(c.select, context, judge, tuned, selected)
+        rewards = guide if c.train_policy.step_weight else {}
+        improved = Folder(self.run_dir, "train_policy", settings=c.train_policy, **rewards, **policy)
+        self.workflow[improved] = lambda: train_policy.run(c.train_policy, context, judge, tuned, improved)
+
+    def _other_judge(self, source: str) -> Callable[[], StepJudge]:
+        return lambda: load_step_judge(source, mesh=self.context.mesh, sampler=self.config.sampler)
 
 
 def _if_set(**inputs: Any) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from stories import Stories, remark
 
 from stepwiser_jax.data.predictions import Prediction
-from stepwiser_jax.data.solutions import Item
+from stepwiser_jax.data.solutions import Item, Solution
 from stepwiser_jax.judging.generative import GenerativeJudge
 from stepwiser_jax.judging.interface import StepJudge
 from stepwiser_jax.judging.judge import SHARD, Judgment, judge_solutions
@@ -21,9 +21,15 @@ def conclusion(analysis: str) -> bool | None:
     return {"same": True, "different": False}.get(analysis.rstrip("!").rpartition(" ")[2])
 
 
-def judge_all(judge: StepJudge, items: Sequence[Item], temperature: float) -> list[Judgment]:
+def judge_all(
+    judge: StepJudge, items: Sequence[Solution], temperature: float, stop_at_error: bool = False
+) -> list[Judgment]:
     shards = (items[start : start + SHARD] for start in range(0, len(items), SHARD))
-    return [judgment for shard in shards for judgment in judge_solutions(judge, shard, 0, temperature)]
+    return [
+        judgment
+        for shard in shards
+        for judgment in judge_solutions(judge, shard, 0, temperature, stop_at_error)
+    ]
 
 
 def remark_f1(judge: StepJudge, items: Sequence[Item], temperature: float) -> dict[str, Any]:

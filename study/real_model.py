@@ -8,7 +8,7 @@ import argparse
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +16,26 @@ from probes import judge_all
 
 from stepwiser_jax import pipeline
 from stepwiser_jax.config import Config
+from stepwiser_jax.data.loading import load_task
+from stepwiser_jax.data.predictions import from_judgments
 from stepwiser_jax.data.solutions import Solution
 from stepwiser_jax.judging.loading import load_step_judge
+from stepwiser_jax.judging.scoring import score
 from stepwiser_jax.method.step_metrics import JudgedStep, balanced_accuracy
 from stepwiser_jax.runtime.process import tune_process
 from stepwiser_jax.runtime.progress import log_to_stderr
 from stepwiser_jax.runtime.settings import load_settings
 from stepwiser_jax.runtime.store import Row
+from stepwiser_jax.stages.evaluate import load_items
 
 # Each validates only at its last step, so that the held-out labels choose no checkpoint.
 JUDGES = {
     "classifier": (
-        "judge.kind=classifier train_judge.steps=120 train_judge.validate_every=120 train_judge.learning_rate=1e-4 "
+        "judge.kind=classifier train_judge.steps=96 train_judge.validate_every=96 train_judge.learning_rate=1e-4 "
         "train_judge.schedule=cosine train_judge.warmup_updates=8 train_judge.max_prompt_tokens=192"
     ),
     "generative": (
-        "judge.max_tokens=8 train_judge.steps=40 train_judge.validate_every=40 train_judge.learning_rate=2e-5 "
+        "judge.max_tokens=8 train_judge.steps=20 train_judge.validate_every=20 train_judge.learning_rate=2e-5 "
         "train_judge.max_prompt_tokens=192"
     ),
 }
@@ -58,8 +62,7 @@ def by_place(
     ]
 
 
-def measure(overrides: list[str]) -> dict[str, Any]:
-    config = load_settings(Config, "study/smollm2.yaml", overrides)
+def measure(config: Config) -> Iterator[dict[str, Any]]:
     done = pipeline.run(config)
     train, held_out = (list(done["label"].rows(f"solutions-{split}")) for split in ("train", "validation"))
     judge = load_step_judge(str(done["train_judge"].path), sampler=config.sampler)
@@ -70,17 +73,21 @@ def measure(overrides: list[str]) -> dict[str, Any]:
         for at, (label, step) in enumerate(zip(row["labels"], judgment["steps"], strict=False))
     ]
     baselines = {name: by_place(place, train, held_out) for name, place in PLACES.items()}
-    evaluated = done["evaluate"].summary if "evaluate" in done else {}
-    return {
+    yield {
         "held_out": {"problems": len({step.problem for step in steps}), "steps": len(steps)},
         **balanced_accuracy(steps),
         "baselines": {name: balanced_accuracy(baseline) for name, baseline in baselines.items()},
         "gain_over": {name: balanced_accuracy(steps, baseline) for name, baseline in baselines.items()},
-        "processbench": {
-            key: evaluated.get(key) for key in ("f1", "f1_interval", "f1_before", "f1_coin_flip")
-        },
         "seconds": {stage: folder.summary["seconds"] for stage, folder in done.items()},
     }
+    if config.evaluate.data:  # Not by the stage, which would take as long again for the untrained model.
+        items = load_items(config.evaluate, load_task(config.task, config.seed))
+        rows = (
+            {"id": item.id, **judged}
+            for item, judged in zip(items, judge_all(judge, items, 0, True), strict=True)
+        )
+        report = score(items, from_judgments(rows))
+        yield {key: report[key] for key in ("subsets", "f1_coin_flip", "unparsable", "too_long")}
 
 
 def main() -> None:
@@ -93,9 +100,13 @@ def main() -> None:
     tune_process()
     log_to_stderr()
     shared = [f"task.data={Path(data, 'mawps')}", f"evaluate.data={Path(data, 'processbench/gsm8k.json')}"]
-    shared.append("stages=[segment, sft, annotate, label, train_judge, evaluate]")
+    shared.append("stages=[segment, sft, annotate, label, train_judge]")
     for name in options.judges:
-        print(json.dumps({name: measure([*shared, *JUDGES[name].split(), *options.overrides])}), flush=True)
+        config = load_settings(
+            Config, "study/smollm2.yaml", [*shared, *JUDGES[name].split(), *options.overrides]
+        )
+        for figures in measure(config):
+            print(json.dumps({name: figures}), flush=True)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from rows import LATE, ROWS
 
 from stepwiser_jax import pipeline
 from stepwiser_jax.config import Config
-from stepwiser_jax.data.problems import load_task
+from stepwiser_jax.data.loading import load_task
 from stepwiser_jax.judging.loading import Card, load_step_judge, make_judge
 from stepwiser_jax.runtime.mesh import make_mesh
 from stepwiser_jax.runtime.process import tune_process

@@ -6,8 +6,8 @@
     Cy multiplies six
 
 A solution has a chunk for each person, such as `Ann:3+4=0`. Some results are wrong, by a slip or because the
-number was misread. Some steps are done again, which mends a wrong one and is redundant after a right one.
-Some open with a paragraph that says nothing, so that blank lines cut finer than chunks.
+number was misread. Some steps are done again, as `Again:3+4=0`, which mends a wrong one and is redundant after a
+right one. Two of the names are followed by a blank line, so that blank lines cut finer than chunks.
 """
 
 import itertools
@@ -19,11 +19,11 @@ from typing import NamedTuple
 from stepwiser_jax import Problem, Task, WorkedCheck
 
 NAMES = ["Ann", "Bob", "Cy", "Dan", "Eve", "Fay", "Gus", "Hal"]
+SPACED, AGAIN = ("Cy", "Gus"), "Again"
 NUMBERS = ["zero", "one", "two", "three", "four", "five", "six"]
 VERBS = {"adds": "+", "gives": "+", "takes": "-", "removes": "-", "times": "*", "multiplies": "*"}
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
-LEAD_IN = "Next:"
-SLIP, REDO, LEAD = 0.1, 0.15, 0.2
+SLIP, REDO = 0.1, 0.15
 """The chance of each at a step."""
 
 
@@ -38,6 +38,9 @@ class Step(NamedTuple):
     def text(self) -> str:
         result = f"\\boxed{{{self.result}}}" if self.last else self.result
         return f"{self.name}:{self.value}{self.sign}{self.operand}={result}"
+
+    def chunk(self) -> str:
+        return self.text().replace(":", ":\n\n" if self.name in SPACED else ":")
 
     def worked(self, operand: int) -> "Step":
         return self._replace(operand=operand, result=OPERATIONS[self.sign](self.value, operand) % 7)
@@ -57,16 +60,12 @@ def solve(problem: str, source: random.Random, slip: float, redo: float) -> Iter
         right = Step(name, value, VERBS[verb], 0, 0, at == len(events)).worked(NUMBERS.index(number))
         yield right, (written := right.spoilt(source) if source.random() < slip else right)
         if not right.last and source.random() < redo:
-            yield right, (written := right)
+            yield (written := right._replace(name=AGAIN)), written
         value = written.result
 
 
 def flawless(problem: str) -> list[Step]:
-    return [right for right, _ in solve(problem, random.Random(), 0, 0)]
-
-
-def chunks(steps: Sequence[tuple[Step, Step]], source: random.Random) -> list[str]:
-    return [f"{LEAD_IN}\n\n" * (source.random() < LEAD) + written.text() for _, written in steps]
+    return [right for right, _ in solve(problem, random.Random(0), 0, 0)]
 
 
 def draw(source: random.Random, fewest: int, most: int, subset: str = "test") -> Problem:
@@ -76,12 +75,18 @@ def draw(source: random.Random, fewest: int, most: int, subset: str = "test") ->
         for at in range(source.randint(fewest, most))
     )
     text = f"Start at {source.choice(NUMBERS)}{''.join(events)}"
-    solution = "\n\n".join(chunks(list(solve(text, source, SLIP, REDO)), source))
+    solution = "\n\n".join(written.chunk() for _, written in solve(text, source, SLIP, REDO))
     return Problem(text, str(flawless(text)[-1].result), solution, subset)
 
 
-def bare(step: str) -> str:
-    return step.strip().removeprefix(LEAD_IN).strip()
+def whole(steps: Sequence[str]) -> list[tuple[int, str]]:
+    """The steps that are more than a name, with their indices. A name that was cut off is put back."""
+    texts = ["".join(step.split()) for step in steps]
+    return [
+        (at, before + text if before.endswith(":") else text)
+        for at, (before, text) in enumerate(itertools.pairwise(["", *texts]))
+        if not text.endswith(":")
+    ]
 
 
 def remark(redone: str, claimed: int) -> str:
@@ -92,43 +97,40 @@ def remark(redone: str, claimed: int) -> str:
 
 class Stories(Task):
     @staticmethod
-    def generate(seed: int, problems: int = 40_000, tests: int = 400, draft: bool = False) -> Iterator[tuple]:
+    def generate(seed: int, problems: int = 40_000, tests: int = 300, draft: bool = False) -> Iterator[tuple]:
         """Every seed has the same test problems. With `draft` they are others, for trying settings on."""
         source, held_out = random.Random(f"train {seed}"), random.Random("draft" if draft else "test")
         yield from (("train", draw(source, 3, 6)) for _ in range(problems))
         yield from (("test", draw(held_out, 3, 6)) for _ in range(tests))
-        yield from (("test", draw(held_out, 7, 8, "longer")) for _ in range(tests))
+        yield from (("test", draw(held_out, 7, 8, "longer")) for _ in range(tests // 2))
 
     def first_error(self, problem: str, steps: Sequence[str]) -> int:
         gold, idle = [step.text() for step in flawless(problem)], self.neutral_steps(problem, steps)
-        work = [(at, bare(step)) for at, step in enumerate(steps) if at not in idle]
+        work = [(at, text) for at, text in whole(steps) if at not in idle]
         return next((at for done, (at, text) in enumerate(work) if [text] != gold[done : done + 1]), -1)
 
     def neutral_steps(self, problem: str, steps: Sequence[str]) -> list[int]:
-        """A lead-in alone, or the step before it again."""
-        said = [(at, text) for at, step in enumerate(steps) if (text := bare(step))]
-        new = {at for (_, last), (at, text) in itertools.pairwise([(0, ""), *said]) if text != last}
+        """A name alone, or the step before it again."""
+        pairs = itertools.pairwise([(0, ""), *whole(steps)])
+        new = {at for (_, last), (at, text) in pairs if text != f"{AGAIN}:{last.partition(':')[2]}"}
         return [at for at in range(len(steps)) if at not in new]
 
     def worked_checks(self, problem: Problem) -> list[WorkedCheck]:
-        """Of two steps of one solution. The verdict is a coin flip, so that only the labels can teach it."""
+        """The verdict is a coin flip, so that only the labels can teach it."""
         source = random.Random(f"check {problem.text}")
         steps = list(solve(problem.text, source, SLIP, REDO))
-        texts, checks = chunks(steps, source), []
-        for at in sorted(source.sample(range(len(steps)), 2), reverse=True):  # They share a prefix in this order.
-            right = steps[at][0]
-            written = right.spoilt(source) if source.random() < 0.5 else right
-            shown = texts[:at] + chunks([(right, written)], source)
-            analysis = remark(right._replace(last=False).text(), written.result)
-            if source.random() < 0.15:  # As `annotate.steps=blank_lines` will cut them.
-                shown = "\n\n".join(shown).split("\n\n")
-                if shown[-2:-1] == [LEAD_IN] and source.random() < 0.5:
-                    shown, analysis = shown[:-1], f"{LEAD_IN} same"
-            # The occasional "!" keeps the two remarks apart in the model, as in the demo.
-            analysis += "!" * (analysis.endswith("different") and source.random() < 0.25)
-            verdict = source.choice(["\\boxed{Positive}", "\\boxed{Negative}"])
-            checks.append(WorkedCheck(shown, self.shown(analysis) + verdict))
-        return checks
+        *earlier, (right, _) = steps[: source.randint(1, len(steps))]
+        written = right.spoilt(source) if source.random() < 0.5 else right
+        shown = [*(step.chunk() for _, step in earlier), written.chunk()]
+        analysis = remark(right._replace(last=False).text(), written.result)
+        if source.random() < 0.2:  # As `annotate.steps=blank_lines` will cut them.
+            shown = "\n\n".join(shown).split("\n\n")
+            if ":" not in shown[-1] and source.random() < 0.5:
+                shown, analysis = shown[:-1], f"{shown[-2]} same"
+        # The occasional "!" keeps the two remarks apart in the model, as in the demo.
+        analysis += "!" * (analysis.endswith("different") and source.random() < 0.25)
+        verdict = source.choice(["\\boxed{Positive}", "\\boxed{Negative}"])
+        return [WorkedCheck(shown, self.shown(analysis) + verdict)]
 
     def shown(self, analysis: str) -> str:
         return analysis

@@ -3,8 +3,7 @@ extends: demo
 run_dir: runs/stories
 
 model:
-  # The context sets RoPE's base. A large one leaves coordinates that barely turn, in which names can be matched.
-  scratch: {layers: 3, hidden: 64, mlp: 192, heads: 4, kv_heads: 4, vocabulary: 512, context: 4096}
+  scratch: {vocabulary: 384, context: 256, rope_theta: 1024}
 
 task:
   chains: null
@@ -17,7 +16,7 @@ prompts:
 
 judge: {max_tokens: 24}
 
-sft: {steps: 6000, batch: 6, length: 160, checkpoint_minutes: 1}
+sft: {steps: 7000, length: 128, learning_rate: 3e-3, checkpoint_minutes: 1}
 
 annotate: {problems: 256, validation_problems: 64, max_tokens: 160}
 

@@ -4,8 +4,8 @@ from pathlib import Path
 import stepwiser_jax
 
 ORDER = (
-    "main commands pipeline workflow planning config stages report search judging sampling training model data "
-    "tasks method runtime"
+    "main arguments commands api pipeline workflow planning config stages report search judging "
+    "sampling training model data tasks method runtime"
 )
 
 

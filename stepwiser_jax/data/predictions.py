@@ -1,17 +1,18 @@
 """Reads and writes what a judge predicted about each item."""
 
-import json
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from etils import epath
 
-from stepwiser_jax.data.records import Record, find_files, read_records
+from stepwiser_jax.data.records import Record
 from stepwiser_jax.data.solutions import Item
+from stepwiser_jax.data.sources import read_source
 from stepwiser_jax.method.verdicts import first_error
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.progress import log
-from stepwiser_jax.runtime.store import FORMAT_VERSION, Row, write_text
+from stepwiser_jax.runtime.store import Row, write_lines
 
 
 class Prediction(NamedTuple):
@@ -35,7 +36,7 @@ def read_predictions(source: str, items: Iterable[Item]) -> dict[str, Prediction
     predictions: dict[str, Prediction] = {}
     for key, record in _by_id(source):
         predictions[key] = _read(record)
-        if isinstance(scores := record.fields.get("step_scores"), list) and (item := by_id.get(key)):
+        if isinstance(scores := record.value("step_scores"), list) and (item := by_id.get(key)):
             # Published scores often stop at the first error, which changes no hit.
             stops_early = len(scores) < len(item.steps) and predictions[key].first_error == item.label == -1
             uneven += [key] if stops_early or len(scores) > len(item.steps) else []
@@ -53,25 +54,27 @@ def from_judgments(rows: Iterable[Row]) -> dict[str, Prediction]:
 def save_predictions(path: epath.Path, items: Iterable[Item], judgments: Iterable[Row]) -> None:
     """With each item's truth, so that two such files can be compared with nothing else."""
     rows = (
-        {"version": FORMAT_VERSION, "subset": item.subset, "label": item.label, **judgment}
+        {"subset": item.subset, "label": item.label, **judgment}
         for item, judgment in zip(items, judgments, strict=True)
     )
-    write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+    write_lines(path, rows)
 
 
 def read_truths(source: str) -> dict[str, Truth]:
     truths = {}
     for key, record in _by_id(source):
-        if type(record.fields.get("label")) is not int or "subset" not in record.fields:
+        if type(record.value("label")) is not int or "subset" not in record.fields:
             raise record.error("has no subset and label; give the benchmark with --data")
-        truths[key] = Truth(record.text("subset"), record.pick("label"))
+        truths[key] = Truth(record.text("subset"), record.value("label"))
     return truths
 
 
 def _by_id(source: str) -> Iterator[tuple[str, Record]]:
     seen = set()
-    for record in (record for file in find_files(source) for record in read_records(file)):
-        if (key := str(record.pick("id"))) in seen:
+    for record in read_source(source):
+        if not (key := str(record.id(""))):
+            raise record.error(f"has no 'id', only {list(record.fields)}")
+        if key in seen:
             raise record.error(f"the id {key!r} is predicted twice")
         seen.add(key)
         yield key, record
@@ -80,7 +83,8 @@ def _by_id(source: str) -> Iterator[tuple[str, Record]]:
 def _read(record: Record) -> Prediction:
     """From `first_error` or `step_scores`, and from the `steps` of a judgment."""
     record.pick("first_error", "step_scores")
-    index, scores, judged = (record.fields.get(name) for name in ("first_error", "step_scores", "steps"))
+    index, scores, judged = map(record.value, ("first_error", "step_scores", "steps"))
+    index = None if isinstance(index, float) and math.isnan(index) else index  # A table's null.
     steps: list[tuple[bool | None, float | None]] = []
     if isinstance(scores, list) and all(map(_is_chance, scores)):
         steps = [(None if score is None else score >= 0.5, score) for score in scores]

@@ -1,188 +1,139 @@
-"""From a config to a task: reading problems, dropping unusable ones, and splitting by problem."""
+"""Recognises the problem, answer and worked solution in a row of any of the usual shapes."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from decimal import Decimal
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-import pydantic
-from pydantic import Field, PositiveFloat
-
+from stepwiser_jax.data.answers import answer_in, answer_text, split_answer
+from stepwiser_jax.data.fields import ANSWER, CHAT, PROBLEM, SOLUTION
 from stepwiser_jax.data.rated import read_rated
-from stepwiser_jax.data.records import Record, clean, find_files, read_records
-from stepwiser_jax.data.tfds import read_tfds
+from stepwiser_jax.data.records import Record, Renames
+from stepwiser_jax.data.sources import read_splits
 from stepwiser_jax.method.verdicts import BOX, last_box
-from stepwiser_jax.runtime.errors import UserError
-from stepwiser_jax.runtime.hashing import seed_of
-from stepwiser_jax.runtime.settings import Settings
-from stepwiser_jax.tasks import custom
-from stepwiser_jax.tasks.chains import Chains, ChainsConfig, draw_problems
-from stepwiser_jax.tasks.maths import Maths
-from stepwiser_jax.tasks.rated import Rated, RatedSteps
-from stepwiser_jax.tasks.task import Problem, Split, Task, problem_id
+from stepwiser_jax.runtime.progress import warn_once
+from stepwiser_jax.tasks.task import Problem, Split, problem_id
 
-_SPLIT_NAMES: dict[str, Split] = {
-    "test": "test",
-    "validation": "validation",
-    "valid": "validation",
-    "val": "validation",
-    "dev": "validation",
-}
+_ROLES = {"user": "problem", "human": "problem", "assistant": "solution", "gpt": "solution"}
 
 
-class TaskConfig(Settings):
-    data: str | None = None
-    """Maths problems: a file, a folder, `hf:owner/name[/path]` or `tfds:NAME`."""
-    chains: ChainsConfig | None = None
-    """Generated problems, in place of `data`."""
-    steps: str | None = None
-    """Labelled steps, in place of `data`: PRM800K, Math-Shepherd or TRL's stepwise format."""
-    custom: str | None = None
-    """Your own subclass of `Task`, as `file.py:Name` or `module:Name`. With `data`, it only checks answers."""
-    options: dict[str, Any] = Field(default_factory=dict)
-    """For the custom task's `generate`."""
-    validation_share: float = Field(0.05, gt=0, lt=0.5)
-    """Held out of the training problems, if the data has no validation split."""
-    test_share: float = Field(0.05, gt=0, lt=0.5)
-    """Likewise."""
-    check_seconds: PositiveFloat = 5.0
-    """The time that math-verify gets for one answer."""
+class Posed(NamedTuple):
+    """A problem as a file has it."""
 
-    @pydantic.model_validator(mode="after")
-    def _has_one_source(self) -> Self:
-        if sum(source is not None for source in (self.data or self.custom, self.chains, self.steps)) != 1:
-            raise ValueError("set exactly one of data (or custom), chains and steps, and the others to null")
-        if self.options and (self.data or not self.custom):
-            raise ValueError("options are for a custom task that generates its problems")
-        return self
+    split: Split
+    problem: Problem
+    id: Any = None
+    """The row's own, or else its place from 0."""
+    place: str | None = None
+    inferred: bool = False
+    """Whether the answer was taken from the solution."""
+    several_turns: bool = False
 
 
-def load_task(config: TaskConfig, seed: int) -> Task:
-    if config.chains:
-        drawn: Iterable[tuple[Split, Problem]] = (("train", p) for p in draw_problems(config.chains, seed))
-        return Chains(*split_problems(drawn, config), seed)
-    if config.steps:
-        return _rated_task(config.steps, config)
-    if config.custom:
-        kind, identity = custom.load_class(config.custom)
-        drawn = read_problems(config.data) if config.data else custom.generate(kind, seed, config.options)
-        task = kind(*split_problems(drawn, config))
-        task.identity = identity
-        return task
-    assert config.data
-    return Maths(*split_problems(read_problems(config.data), config), config.check_seconds)
+def read_problems(source: str, renames: Renames | None = None, legacy: bool = False) -> Iterator[Posed]:
+    """With `legacy`, an answer stays as the first release read it: `18.0`, or a whole boxed solution."""
+    for index, (split, row) in enumerate(read_splits(source, renames)):
+        record = flatten(row)
+        if not (name := record.name_of(ANSWER)) and not record.name_of(SOLUTION):
+            record.need(PROBLEM)
+            raise record.lacks(*ANSWER.usual, "solution")
+        _warn_of_rivals(row, renames or {})
+        problem = _problem(record, name, legacy)
+        yield Posed(split, problem, row.id(index), row.place, not name, "several_turns" in record.fields)
 
 
-def _rated_task(source: str, config: TaskConfig) -> RatedSteps:
-    solutions: dict[str, dict[Rated, None]] = defaultdict(dict)
-    posed: dict[tuple[Split, str], Problem] = {}
-    dropped: Counter[str] = Counter()
-    for split, record in _read_splits(source):
-        if not (found := read_rated(record)):
-            dropped["no_label"] += 1
-            continue
-        key = problem_id(found[0].problem)
-        posed.setdefault((split, key), Problem(found[0].problem.strip(), ""))
-        if solutions[key].keys() >= set(found):
-            dropped["repeated_solution"] += 1
-        solutions[key] |= dict.fromkeys(found)
-    splits, others = split_problems(((split, p) for (split, _), p in posed.items()), config)
-    return RatedSteps(splits, {**dropped, **others}, {key: list(rated) for key, rated in solutions.items()})
-
-
-def read_problems(source: str) -> Iterator[tuple[Split, Problem]]:
-    return ((split, read_problem(record)) for split, record in _read_splits(source))
+def read_questions(source: str) -> list[tuple[Any, Problem]]:
+    """Each row's id and problem, which need have no answer."""
+    found = []
+    for index, (_, row) in enumerate(read_splits(source)):
+        record = flatten(row)
+        if not (problem := _problem(record, record.name_of(ANSWER))).text or "several_turns" in record.fields:
+            raise record.error("the problem is empty, or is a chat of several turns")
+        found.append((row.id(index), problem))
+    return found
 
 
 def read_problem_ids(source: str) -> set[str]:
     """Of a file of problems or of labelled steps."""
     ids: set[str] = set()
-    for _, record in _read_splits(source):
-        posed = any(isinstance(record.fields.get(name), str) for name in ("problem", "question"))
-        texts = (
-            [record.text("problem", "question")] if posed else [each.problem for each in read_rated(record)]
+    for _, record in read_splits(source):
+        rated = {"input", "label"} <= record.fields.keys() and not record.fields.keys() & set(PROBLEM.usual)
+        ids.update(
+            map(
+                problem_id,
+                [each.problem for each in read_rated(record)] if rated else [problem_text(flatten(record))],
+            )
         )
-        ids.update(map(problem_id, texts))
     return ids
 
 
-def _read_splits(source: str) -> Iterator[tuple[Split, Record]]:
-    """Each row with the split that its source puts it in. In a folder, a file's name gives its split."""
-    if source.startswith("tfds:"):
-        rows = read_tfds(source.removeprefix("tfds:"))
+def problem_text(record: Record) -> str:
+    """Of a flattened row."""
+    name = record.need(PROBLEM)
+    return "" if record.fields[name] is None else record.text(name)
+
+
+def flatten(record: Record) -> Record:
+    """Gives a row of SVAMP, PRM800K, ProcessBench or a chat the fields that a plain one has."""
+    fields, found = record.fields, {}
+    if "problem" not in fields and fields.get("body") and fields.get("question"):
+        found = {"problem": f"{record.text('body').strip()} {record.text('question').strip()}"}
+    elif isinstance(question := fields.get("question"), dict) and "problem" in question:
+        found = {"problem": question["problem"], "answer": question.get("ground_truth_answer")}
+    elif (
+        "final_answer_correct" in fields
+        and isinstance(steps := record.value("steps"), list)
+        and not record.name_of(ANSWER)
+    ):
+        solution = "\n\n".join(map(str, steps))
+        box = last_box(solution) if record.value("final_answer_correct") is True else None
+        found = {"answer": box and box.content, "solution": solution if record.value("label") == -1 else None}
+    elif not fields.keys() & set(PROBLEM.usual) and (name := record.name_of(CHAT)):
+        found = _from_chat(record, record.value(name))
+    elif isinstance(fields.get("prompt"), list) or isinstance(fields.get("problem"), list):
+        name = record.need(PROBLEM)
+        fields = {key: value for key, value in fields.items() if key != name or not isinstance(value, list)}
+        found = {} if name in fields else _from_chat(record, record.fields[name])
+    return Record(found | fields, record.place) if found else record
+
+
+def _from_chat(record: Record, turns: Any) -> dict[str, Any]:
+    """System turns are left out."""
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        raise record.error(f"a chat must be a list of turns, each with a role and content, not {turns!r:.60}")
+    found: dict[str, Any] = {}
+    for turn in turns:
+        if name := _ROLES.get(str(turn.get("role", turn.get("from"))).lower()):
+            found |= (
+                {"several_turns": True} if name in found else {name: turn.get("content", turn.get("value"))}
+            )
+    return {"problem": None, **found}
+
+
+def _warn_of_rivals(record: Record, renames: Renames) -> None:
+    for first, second in (field.usual for field in (PROBLEM, ANSWER)):
+        one, other = record.fields.get(first), record.fields.get(second)
+        if None not in (one, other) and str(one) != str(other) and first not in renames:
+            warn_once(
+                f"the fields {first!r} and {second!r} differ, and {first!r} is read; see --field and task.fields"
+            )
+
+
+def _problem(record: Record, answer_name: str | None, legacy: bool = False) -> Problem:
+    # Beside an answer, a `response` is more likely a model's attempt than a worked solution.
+    name = "solution" if answer_name else record.name_of(SOLUTION)
+    solution = record.text(name) if name and record.fields.get(name) is not None else None
+    if answer_name:
+        stored, written = record.fields[answer_name], answer_text(record, answer_name)
+        worked, answer = split_answer(written)
+        if legacy and "####" not in written:
+            worked, answer = (
+                None,
+                written + ".0" * (isinstance(stored, float) and bool(re.fullmatch(r"-?\d{1,16}", written))),
+            )
+        solution = worked if "####" in written else solution or worked
     else:
-        files = find_files(source)
-        rows = (
-            (file.stem if len(files) > 1 else "", record) for file in files for record in read_records(file)
-        )
-    for name, record in rows:
-        named = [_SPLIT_NAMES[word] for word in re.findall("[a-z]+", name.lower()) if word in _SPLIT_NAMES]
-        yield named[0] if named else "train", record
-
-
-def read_problem(record: Record) -> Problem:
-    text = record.text("problem", "question").strip()
-    answer = record.pick("answer", "final_answer", "solution")
-    solution = record.text("solution") if record.fields.get("solution") is not None else None
-    if isinstance(answer, bool) or not isinstance(answer, str | int | float | None):
-        raise record.error(f"the answer must be text or a number, not {answer!r:.40}")
-    if isinstance(answer, str) and "####" in answer and answer != solution:  # GSM8K
-        worked, _, answer = clean(answer).rpartition("####")
-        solution, answer = re.sub("<<.*?>>", "", worked).strip(), answer.replace(",", "")
-    elif not record.fields.keys() & {"answer", "final_answer"}:
-        answer = _only_answer(solution or "")
-    if isinstance(answer, float):  # LaTeX would read 1e-07 as a product with Euler's number.
-        answer = f"{Decimal(repr(answer)):f}" if abs(answer) < float("inf") else None
-    answer = "" if answer is None else clean(str(answer)).strip()
+        solution, answer = answer_in(solution or "")
     if solution and not last_box(solution):
         gap = "\n\n" if "\n\n" in solution else "\n"
         solution = f"{solution.rstrip()}{gap}The answer is {BOX}{answer}}}."
-    return Problem(text, answer, solution or None)
-
-
-def _only_answer(solution: str) -> str | None:
-    """What the solution boxes, unless its boxes differ: then none of them is the whole answer."""
-    answers = set()
-    while box := last_box(solution):
-        answers.add(box.content.strip())
-        solution = solution[: box.start]
-    return answers.pop() if len(answers) == 1 else None
-
-
-def split_problems(
-    problems: Iterable[tuple[Split, Problem]], config: TaskConfig
-) -> tuple[dict[Split, list[Problem]], dict[str, int]]:
-    """The usable problems of each split, in an order set by their hashes, and the count of the rest by reason.
-
-    A split that the data lacks is taken from the training problems by hash, so no seed or file order
-    moves a problem between splits. A problem found in several splits stays in the most held-out one.
-    """
-    shares: dict[Split, float] = {
-        "test": config.test_share,
-        "validation": config.validation_share,
-        "train": 1,
-    }
-    kept: dict[str, tuple[Split, Problem]] = {}
-    dropped: Counter[str] = Counter()
-    for split, problem in sorted(problems, key=lambda pair: list(shares).index(pair[0])):
-        if not problem.text:
-            dropped["no_problem"] += 1
-        elif not config.steps and re.sub(r"\\text|[\s{}]", "", problem.answer).lower() in ("", "proof"):
-            dropped["no_answer"] += 1
-        elif kept.setdefault(problem.id, (split, problem))[1] is not problem:
-            dropped["duplicate"] += 1
-    if not kept:
-        raise UserError(f"the task has no usable problem; dropped: {dict(dropped) or 'none'}")
-    given = {split for split, _ in kept.values()}
-    test, validation = (0 if split in given else shares[split] for split in ("test", "validation"))
-    splits: dict[Split, list[Problem]] = {"train": [], "validation": [], "test": []}
-    for key, (split, problem) in sorted(kept.items()):
-        if split == "train" and (place := seed_of("split", key) / 2**64) < test + validation:
-            split = "test" if place < test else "validation"
-        splits[split].append(problem)
-    if empty := [split for split, members in splits.items() if not members]:
-        raise UserError(
-            f"the task's {len(kept)} problem(s) leave the {empty[0]} split empty; add more, or raise its share"
-        )
-    return splits, dict(dropped)
+    return Problem(problem_text(record).strip(), answer, solution or None)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from stepwiser_jax.data.limits import STEPS
 from stepwiser_jax.data.records import Record, clean
 from stepwiser_jax.method.verdicts import Rating
 from stepwiser_jax.tasks.rated import Rated
@@ -34,11 +35,13 @@ def read_rated(record: Record) -> list[Rated]:
             "must have prompt, completions and labels (TRL), question and label (PRM800K), or input and label "
             f"(Math-Shepherd), but has {list(record.fields)}"
         )
+    if any(len(rated.steps) > STEPS for rated in found):
+        raise record.error(f"a solution may have at most {STEPS} steps")
     return [rated for rated in found if any(rated.ratings)]
 
 
 def _stepwise(record: Record) -> Rated:
-    steps, labels = record.pick("completions"), record.pick("labels")
+    steps, labels = record.value("completions"), record.value("labels")
     if not isinstance(steps, list) or not all(isinstance(step, str) for step in steps):
         raise record.error(f"completions must be a list of steps, each text, not {steps!r:.40}")
     if not isinstance(labels, list) or len(labels) != len(steps):
@@ -61,7 +64,7 @@ def _prm800k(question: dict[str, Any], label: dict[str, Any]) -> Iterator[Rated]
     steps: list[str] = []
     ratings: list[Rating | None] = []
     others = []
-    for index, step in enumerate(label["steps"]):
+    for index, step in enumerate(label["steps"][: STEPS + 1]):
         candidates = [
             (clean(each["text"]), None if each.get("flagged") else _PRM800K[each["rating"]])
             for each in step["completions"] or []

@@ -1,120 +1,183 @@
-"""Finds data files and reads their rows."""
+"""The rows of a data file, whatever its format."""
 
-import codecs
+import contextlib
+import functools
 import json
-from collections.abc import Iterator
+import reprlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 from etils import epath
 
+from stepwiser_jax.data.fields import ID, KNOWN, Field, plain_name
+from stepwiser_jax.data.json_rows import json_rows
+from stepwiser_jax.data.limits import ROW_CHARACTERS
+from stepwiser_jax.data.table_rows import table_rows
 from stepwiser_jax.runtime.errors import UserError
-from stepwiser_jax.runtime.pins import download
+from stepwiser_jax.runtime.text import as_text, open_bytes
 
-SUFFIXES = (".jsonl", ".json", ".parquet")
+Renames = Mapping[str, str]
+"""Our name for a field, and the file's. A dot in that reaches into an object."""
+
+_FOREIGN = {
+    b"PK\x03\x04": "an Excel or zip file",
+    b"\xd0\xcf\x11\xe0": "an Excel file",
+    b"\x80\x04\x95": "a pickle",
+    b"ARROW1": "an Arrow file",
+}
 
 
 @dataclass(frozen=True)
 class Record:
     fields: dict[str, Any]
+    """Those that we know are under their plain names."""
     place: str
     """The file and line or row, for messages."""
 
+    @classmethod
+    def of(cls, row: Any, place: str, renames: Renames | None = None) -> "Record":
+        if not isinstance(row, dict):
+            raise UserError(f"{place}: expected an object, not {reprlib.repr(row)}")
+        if not (names := _plain_names(tuple(row))) and row:
+            raise UserError(f"{place}: two of the fields {list(row)} differ only in case or spaces")
+        record = cls(dict(zip(names, row.values(), strict=True)), place)
+        return (
+            cls(record.fields | {ours: record._at(theirs) for ours, theirs in renames.items()}, place)
+            if renames
+            else record
+        )
+
     def error(self, message: str) -> UserError:
         return UserError(f"{self.place}: {message}")
+
+    def id(self, default: Any) -> Any:
+        """Tables turn 7 into 7.0."""
+        key = next((self.fields[name] for name in ID.usual if self.fields.get(name) is not None), default)
+        return (
+            int(key)
+            if isinstance(key, float) and key.is_integer()
+            else key.strip()
+            if isinstance(key, str)
+            else key
+        )
+
+    def name_of(self, field: Field) -> str | None:
+        if name := next((name for name in field.usual if name in self.fields), None):
+            return name
+        found = [name for name in field.others if self.fields.get(name) not in (None, "")]
+        if len(found) > 1:
+            raise self.error(
+                f"the {field.usual[0]} could be any of {found}. {_advice(field.usual[0], found[0])}"
+            )
+        return next(iter(found or (name for name in field.others if name in self.fields)), None)
+
+    def need(self, field: Field) -> str:
+        """The name under which the row has `field`."""
+        if not (name := self.name_of(field)):
+            raise self.lacks(*field.usual)
+        return name
+
+    def lacks(self, *names: str) -> UserError:
+        wanted = " or ".join(map(repr, names))
+        return self.error(
+            f"has no {wanted} field, only {list(self.fields)!r:.300}. {_advice(names[0], 'NAME')}"
+        )
 
     def pick(self, *names: str) -> Any:
         """The value of the first of `names` that the row has."""
         for name in names:
             if name in self.fields:
                 return self.fields[name]
-        raise self.error(f"has no {' or '.join(map(repr, names))} field, only {list(self.fields)}")
+        raise self.error(f"has no {' or '.join(map(repr, names))} field, only {list(self.fields)!r:.300}")
 
     def text(self, *names: str) -> str:
         value = self.pick(*names)
         if not isinstance(value, str):
-            raise self.error(f"{names[0]!r} must be text, not {value!r:.40}")
+            raise self.error(f"{names[0]!r} must be text, not {reprlib.repr(value)}")
+        if len(value) > ROW_CHARACTERS:
+            raise self.error(f"{names[0]!r} has over {ROW_CHARACTERS:,} characters")
         return clean(value)
+
+    def value(self, name: str) -> Any:
+        """A number, flag or list, even if it was saved as text. None if the row has none."""
+        if isinstance(value := self.fields.get(name), str):
+            word = value.strip().lower().replace("\u2212", "-")
+            with contextlib.suppress(ValueError, RecursionError):
+                return json.loads(value if word.startswith(("[", "{")) else word or "null", strict=False)
+        return value
+
+    def _at(self, path: str) -> Any:
+        if (
+            name := next((name for name in self.fields if plain_name(name) == plain_name(path)), None)
+        ) is not None:
+            return self.fields[path if path in self.fields else name]
+        outer, dot, inner = path.partition(".")
+        return Record.of(self._at(outer), self.place)._at(inner) if dot else self.pick(path)
 
 
 def clean(text: str) -> str:
     """Replaces lone surrogates, which JSON can hold but tokenizers and Parquet can't."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return str(text) if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def find_files(source: str) -> list[epath.Path]:
-    """The data files at `source`: a file, a folder, or `hf:owner/name[@revision][/path]` on the Hub."""
-    path = _from_hub(source) if source.startswith("hf:") else epath.Path(source).expanduser()
-    if not path.exists():
-        raise UserError(f"{source} doesn't exist")
-    files = sorted(file for file in path.iterdir() if file.suffix in SUFFIXES) if path.is_dir() else [path]
-    if not files:
-        raise UserError(f"{source} holds no {', '.join(SUFFIXES)} file")
-    return files
+def read_records(path: epath.Path, renames: Renames | None = None) -> Iterator[Record]:
+    """The first bytes tell gzip and Parquet. Text is JSON or a table by its suffix, or else by its first character."""
+    wanted = KNOWN | {plain_name(column) for column in (renames or {}).values()}
+    with open_bytes(path) as file:
+        head = file.peek()[:4096]
+        if kind := next((kind for magic, kind in _FOREIGN.items() if head.startswith(magic)), None):
+            raise UserError(f"{path} is {kind}; save it as CSV, JSON Lines or Parquet")
+        if head.startswith(b"PAR1") or format_of(path) == ".parquet":
+            yield from (Record.of(row, place, renames) for place, row in _parquet_rows(file, path))
+            return
+        bracket = head.lstrip(b" \t\r\n\0\xef\xbb\xbf\xfe\xff").startswith((b"{", b"["))
+        is_json = "json" in format_of(path) or (bracket and format_of(path) not in (".csv", ".tsv"))
+        with as_text(file, path) as text:
+            rows = (
+                json_rows(text, str(path))
+                if is_json
+                else table_rows(text, str(path), lambda name: plain_name(name) in wanted)
+            )
+            yield from (Record.of(row, place, renames) for place, row in rows)
 
 
-def _from_hub(source: str) -> epath.Path:
-    owner, name, inside, *_ = [*source.removeprefix("hf:").split("/", 2), "", ""]
-    name, _, revision = name.partition("@")
+def format_of(path: epath.Path) -> str:
+    return _unzipped(path).suffix.lower()
+
+
+def stem_of(path: epath.Path) -> str:
+    return _unzipped(path).stem
+
+
+def _unzipped(path: epath.Path) -> epath.Path:
+    return path.with_suffix("") if path.suffix.lower() == ".gz" else path
+
+
+def _parquet_rows(file: Any, path: epath.Path) -> Iterator[tuple[str, Any]]:
+    import pyarrow as pa  # It reserves much memory, which other formats have no need of.
+    import pyarrow.parquet as pq
+
     try:
-        folder = download(
-            f"{owner}/{name}", "dataset", revision or None, [inside, f"{inside}/*"] if inside else None
+        batches = pq.ParquetFile(file, pre_buffer=False, buffer_size=2**20).iter_batches(
+            1024, use_threads=False
         )
-    except Exception as error:  # The client's errors share no base class.
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"can't fetch {source} ({reason}). Check the name and network, or give a local path."
-        ) from None
-    return epath.Path(folder) / inside
-
-
-def read_records(path: epath.Path) -> Iterator[Record]:
-    """The rows of a JSON Lines file, a JSON array or a Parquet table."""
-    for place, fields in _parquet(path) if path.suffix == ".parquet" else _json(path):
-        if not isinstance(fields, dict):
-            raise UserError(f"{place}: expected an object, not {fields!r:.40}")
-        yield Record(fields, place)
-
-
-def _parquet(path: epath.Path) -> Iterator[tuple[str, Any]]:
-    try:
-        with path.open("rb") as file:
-            rows = (row for batch in pq.ParquetFile(file).iter_batches() for row in batch.to_pylist())
-            yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
-    except (OSError, pa.ArrowException) as error:
+        rows = (row for batch in batches for row in batch.to_pylist())
+        yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+    except (OSError, ValueError, pa.ArrowException) as error:
         raise UserError(f"{path} is not a readable Parquet file: {error}") from None
 
 
-def _json(path: epath.Path) -> Iterator[tuple[str, Any]]:
-    try:
-        data = path.read_bytes()
-        text = data.decode(
-            "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
-    except OSError as error:
-        raise UserError(f"can't read {path}: {error}") from None
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text (at byte {error.start}); save it as UTF-8") from None
-    # One value after another covers JSON Lines, an array, and objects printed over several lines.
-    decoder, at, line = json.JSONDecoder(), 0, 1
-    while (start := _skip_space(text, at)) < len(text):
-        line += text.count("\n", at, start)
-        try:
-            value, at = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
-        except (RecursionError, ValueError):
-            raise UserError(f"{path}, line {line}: nested too deeply, or holds too long a number") from None
-        if isinstance(value, list):
-            yield from ((f"{path}, row {number}", row) for number, row in enumerate(value, 1))
-        else:
-            yield f"{path}, line {line}", value
-        line += text.count("\n", start, at)
+@functools.lru_cache(256)
+def _plain_names(columns: tuple[str, ...]) -> list[str]:
+    """Empty if two would get one name. A column that has the plain name already keeps it."""
+    names = [
+        plain if (plain := plain_name(each)) in KNOWN and plain not in columns else each for each in columns
+    ]
+    return names if len(set(names)) == len(names) else []
 
 
-def _skip_space(text: str, at: int) -> int:
-    while at < len(text) and text[at].isspace():
-        at += 1
-    return at
+def _advice(ours: str, theirs: str) -> str:
+    return (
+        f"Rename it to {ours}, or give data, grade or judge --field {ours}={theirs}, or a config task.fields."
+    )

@@ -1,11 +1,15 @@
 """Reads solutions to judge, and ProcessBench items."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from stepwiser_jax.data.records import Record, clean, find_files, read_records
-from stepwiser_jax.method.chunks import OPEN, find_chunks, segment
-from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.data.fields import SOLUTION
+from stepwiser_jax.data.limits import STEPS
+from stepwiser_jax.data.problems import flatten, problem_text
+from stepwiser_jax.data.records import Record, Renames, clean
+from stepwiser_jax.data.sources import read_named, read_source
+from stepwiser_jax.method.chunks import split_steps
 
 
 @dataclass(frozen=True)
@@ -30,45 +34,57 @@ class Item(Solution):
         return [True] * len(self.steps) if self.label < 0 else [True] * self.label + [False]
 
 
-def read_solutions(source: str) -> list[Solution]:
-    """A row's id is its `id` field, or else its place from 0."""
-    records = [record for file in find_files(source) for record in read_records(file)]
-    if not records:
-        raise UserError(f"{source} has no rows")
-    return [
-        Solution(record.fields.get("id", index), record.text("problem", "question"), _steps(record))
-        for index, record in enumerate(records)
-    ]
+def read_solutions(source: str, renames: Renames | None = None) -> list[Solution]:
+    return [read_solution(record, index) for index, record in enumerate(read_source(source, renames))]
+
+
+def read_solution(record: Record, index: int) -> Solution:
+    """Its id is the row's, or else `index`."""
+    if not (problem := problem_text(flat := flatten(record))).strip() or "several_turns" in flat.fields:
+        raise record.error("the problem is empty, or is a chat of several turns")
+    return Solution(record.id(index), problem, _steps(flat))
+
+
+def solution_text(record: Record, solution: Solution) -> str:
+    """As the row has it; or its steps, with blank lines between them."""
+    flat = flatten(record)
+    return flat.text(flat.need(SOLUTION)) if flat.value("steps") is None else "\n\n".join(solution.steps)
 
 
 def read_items(source: str) -> list[Item]:
     """A row's subset is its `subset` field, or else the name of its file."""
     items: dict[str, Item] = {}
-    for file in find_files(source):
-        for index, record in enumerate(read_records(file)):
-            steps, label = _steps(record), record.pick("label")
-            if type(label) not in (int, float) or label not in range(-1, len(steps)):
-                raise record.error(
-                    f"label must be -1 or the index of one of the {len(steps)} steps, not {label!r}"
-                )
-            if not isinstance(correct := record.fields.get("final_answer_correct"), bool | None):
-                raise record.error(f"final_answer_correct must be true or false, not {correct!r}")
-            key = str(record.fields.get("id", f"{file.stem}-{index}"))
-            if key in items:
-                raise record.error(f"the id {key!r} is used twice")
-            subset = str(record.fields.get("subset", file.stem))
-            items[key] = Item(key, record.text("problem", "question"), steps, subset, int(label), correct)
-    if not items:
-        raise UserError(f"{source} has no rows")
+    rows: Counter[str] = Counter()
+    for name, record in read_named(source):
+        solution, label = read_solution(record, 0), record.value("label")
+        if type(label) not in (int, float) or label not in range(-1, len(solution.steps)):
+            raise record.error(
+                f"label must be -1 or the index of one of the {len(solution.steps)} steps, not {label!r:.40}"
+            )
+        if (correct := record.value("final_answer_correct")) not in (None, True, False):
+            raise record.error(f"final_answer_correct must be true or false, not {correct!r:.40}")
+        if (key := str(record.id(f"{name}-{rows[name]}"))) in items:
+            raise record.error(f"the id {key!r} is used twice")
+        rows[name] += 1
+        subset = str(record.fields.get("subset") or name).strip()
+        items[key] = Item(
+            key,
+            solution.problem,
+            solution.steps,
+            subset,
+            int(label),
+            None if correct is None else bool(correct),
+        )
     return list(items.values())
 
 
 def _steps(record: Record) -> list[str]:
-    steps = record.pick("steps", "solution")
-    if record.fields.get("steps") is None:
-        text = record.text("solution")
-        tagged = text.lstrip().startswith(OPEN)
-        steps = [chunk.text for chunk in find_chunks([text.encode()])] if tagged else segment(text)
+    if (steps := record.value("steps")) is None:
+        if not (name := record.name_of(SOLUTION)):
+            raise record.lacks("steps", "solution")
+        steps = [] if record.fields[name] is None else split_steps(record.text(name))
     if not isinstance(steps, list) or not steps or not all(isinstance(step, str) for step in steps):
-        raise record.error(f"needs a list of one or more steps, each text, not {steps!r:.40}")
+        raise record.error(f'needs a JSON list of one or more steps, such as ["a", "b"], not {steps!r:.40}')
+    if len(steps) > STEPS:
+        raise record.error(f"has {len(steps)} steps, and a solution may have at most {STEPS}")
     return [clean(step) for step in steps]

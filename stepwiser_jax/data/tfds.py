@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 
 import grain
+import tensorflow_datasets as tfds
+import tensorflow_datasets.question_answering  # Importing these two registers their builders.
+import tensorflow_datasets.text
 
-from stepwiser_jax.data.records import Record
+from stepwiser_jax.data.records import Record, Renames
 from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.tasks.task import HELD_OUT_FIRST, Split
 
 
-def read_tfds(name: str) -> Iterator[tuple[str, Record]]:
+def read_tfds(name: str, renames: Renames | None) -> Iterator[tuple[Split, Record]]:
     """(split, row) for the train, validation and test splits of a data set, which is built if need be."""
-    import tensorflow_datasets as tfds  # Slow to import, and most runs don't need it.
-    import tensorflow_datasets.question_answering  # Importing these two registers their builders.
-    import tensorflow_datasets.text
-
     # Otherwise it asks Google Cloud Storage, and so the metadata server, for a prepared copy.
     tfds.core.utils.gcs_utils._is_gcs_disabled = True
     try:
@@ -24,10 +24,10 @@ def read_tfds(name: str) -> Iterator[tuple[str, Record]]:
         raise UserError(
             f"can't prepare tfds:{name} ({reason}). Check the name and network, or give a file."
         ) from None
-    for split in ("train", "validation", "test"):
+    for split in HELD_OUT_FIRST:
         if split in builder.info.splits:
             for index, row in enumerate(grain.MapDataset.source(builder.as_data_source(split))):
                 fields = {
                     key: value.decode() if isinstance(value, bytes) else value for key, value in row.items()
                 }
-                yield split, Record(fields, f"tfds:{name}, {split} row {index + 1}")
+                yield split, Record.of(fields, f"tfds:{name}, {split} row {index + 1}", renames)

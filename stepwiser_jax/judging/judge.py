@@ -1,18 +1,15 @@
 """Judging whole solutions, with any kind of judge."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
-from etils import epath
-
-from stepwiser_jax.data.records import clean
 from stepwiser_jax.data.solutions import Item, Solution
 from stepwiser_jax.judging.interface import JudgeConfig, Key, Reply, StepJudge
-from stepwiser_jax.judging.loading import load_step_judge
+from stepwiser_jax.method.paths import PathScore, path_scores
 from stepwiser_jax.method.verdicts import Rating, first_error
-from stepwiser_jax.runtime.errors import UserError
 
 SHARD = 64
 """Solutions judged together: few enough that their prefixes stay cached from one step to the next."""
@@ -31,53 +28,42 @@ class Judgment(TypedDict):
     steps: list[StepJudgment]
 
 
-class Judge:
-    """Finds the first wrong step of a solution. Make one with `Judge.load`."""
-
-    def __init__(self, steps: StepJudge) -> None:
-        self._steps = steps
-
-    @classmethod
-    def load(
-        cls,
-        source: str | epath.PathLike,
-        *,
-        template: str | None = None,
-        force_verdict: bool = False,
-        max_tokens: int | None = None,
-    ) -> "Judge":
-        """From a run directory, one of its `train_judge` folders, a Hugging Face folder or a Hub id.
-
-        The other arguments change how it is asked. `template` is Jinja text, or the path of a `.jinja` file.
-        """
-        return cls(load_step_judge(str(source), template, force_verdict, max_tokens))
-
-    def judge(self, problem: str, steps: Sequence[str]) -> Judgment:
-        """Greedily judges every step. The result is a row of the `judge` command, less its id."""
-        listed = [] if isinstance(steps, str) else list(steps)
-        if not listed or not all(isinstance(text, str) for text in (problem, *listed)):
-            raise UserError("judge() takes a problem and a list of one or more steps, all text")
-        return judge_solutions(self._steps, [Solution(0, clean(problem), list(map(clean, listed)))])[0]
-
-
 def judge_solutions(
+    judge: StepJudge, solutions: Sequence[Solution], *asking: Any, **more: Any
+) -> list[Judgment]:
+    """Takes the arguments of `judge_steps`."""
+    return [
+        _too_long(len(solution.steps)) if replies is None else _judgment(replies)
+        for solution, replies in zip(solutions, judge_steps(judge, solutions, *asking, **more), strict=True)
+    ]
+
+
+def judge_in_shards(judge: StepJudge, solutions: Sequence[Solution], **asking: Any) -> Iterator[Judgment]:
+    for start in range(0, len(solutions), SHARD):
+        yield from judge_solutions(judge, solutions[start : start + SHARD], **asking)
+
+
+def scores_of(judgment: Mapping[str, Any]) -> dict[PathScore, float]:
+    steps = judgment["steps"]
+    return path_scores([step["verdict"] for step in steps], [step["score"] for step in steps])
+
+
+def judge_steps(
     judge: StepJudge,
     solutions: Sequence[Solution],
     seed: int = 0,
     temperature: float = 0.0,
     stop_at_error: bool = False,
     votes: int = 1,
-) -> list[Judgment]:
-    """With `stop_at_error`, steps after the first that isn't accepted are skipped, where that saves work.
+) -> list[list[Reply] | None]:
+    """A reply to each step, or None for a solution that doesn't fit the judge's context.
 
+    With `stop_at_error`, steps after the first that isn't accepted are skipped, where that saves work.
     An item's labelled steps are never skipped, or late ones would be scored only where the judge did well.
     """
     judge.forget()
-    prompts = [
-        [judge.prompt(solution.problem, solution.steps[: step + 1]) for step in range(len(solution.steps))]
-        for solution in solutions
-    ]
-    fits = [max(map(len, asked)) <= judge.longest_prompt for asked in prompts]
+    prompts = [_prompts(judge, solution) for solution in solutions]
+    fits = [len(asked) == len(solution.steps) for asked, solution in zip(prompts, solutions, strict=True)]
     at_once = [
         (len(each.step_labels) if isinstance(each, Item) else 1)
         if stop_at_error and not judge.config.one_pass
@@ -96,10 +82,15 @@ def judge_solutions(
         }
         for (index, _), reply in zip(pending, _ask(judge, asked, seed, temperature, votes), strict=True):
             replies[index].append(reply)
-    return [
-        _judgment(given) if fit else _too_long(len(solution.steps))
-        for solution, given, fit in zip(solutions, replies, fits, strict=True)
-    ]
+    return [given if fit else None for given, fit in zip(replies, fits, strict=True)]
+
+
+def _prompts(judge: StepJudge, solution: Solution) -> list[list[int]]:
+    """One for each step, unless any is too long. The last is tried first, since it is mostly the longest."""
+    prompts = (
+        judge.prompt(solution.problem, solution.steps[:count]) for count in range(len(solution.steps), 0, -1)
+    )
+    return list(itertools.takewhile(lambda prompt: len(prompt) <= judge.longest_prompt, prompts))[::-1]
 
 
 def votes_fault(config: JudgeConfig, temperature: float, votes: int) -> str | None:
@@ -111,6 +102,10 @@ def votes_fault(config: JudgeConfig, temperature: float, votes: int) -> str | No
 def _ask(
     judge: StepJudge, prompts: Mapping[Key, list[int]], seed: int, temperature: float, votes: int
 ) -> list[Reply]:
+    if not temperature:  # Solutions to one problem often start alike, and a greedy judge would repeat itself.
+        distinct = {tuple(prompt): key for key, prompt in prompts.items()}
+        replies = judge.reply({key: prompts[key] for key in distinct.values()}, seed, temperature)
+        return list(map(dict(zip(distinct, replies, strict=True)).__getitem__, map(tuple, prompts.values())))
     if votes == 1:
         return judge.reply(prompts, seed, temperature)
     repeated = {(*key, vote): prompt for key, prompt in prompts.items() for vote in range(votes)}
@@ -127,17 +122,19 @@ def majority(replies: Sequence[Reply]) -> Reply:
     return replace(next(reply for reply in cast if reply.verdict == verdict), score=score)
 
 
+def describe_step(reply: Reply | None) -> StepJudgment:
+    if reply is None:
+        return StepJudgment(verdict=None, score=None, analysis="")
+    step = StepJudgment(verdict=reply.rating, score=reply.score, analysis=reply.analysis)
+    if reply.neutral is not None:
+        step["neutral"] = reply.neutral
+    return step
+
+
 def _judgment(replies: list[Reply]) -> Judgment:
-    error = first_error([reply.verdict for reply in replies])
-    steps = [
-        StepJudgment(verdict=reply.rating, score=reply.score, analysis=reply.analysis) for reply in replies
-    ]
-    for step, reply in zip(steps, replies, strict=True):
-        if reply.neutral is not None:
-            step["neutral"] = reply.neutral
+    error, steps = first_error([reply.verdict for reply in replies]), list(map(describe_step, replies))
     return Judgment(status="unparsable" if error is None else "ok", first_error=error, steps=steps)
 
 
 def _too_long(steps: int) -> Judgment:
-    unjudged = [StepJudgment(verdict=None, score=None, analysis="") for _ in range(steps)]
-    return Judgment(status="too_long", first_error=None, steps=unjudged)
+    return Judgment(status="too_long", first_error=None, steps=[describe_step(None) for _ in range(steps)])

@@ -1,5 +1,8 @@
 """Makes a judge from a model, and finds one wherever it is stored."""
 
+import functools
+from collections.abc import Callable
+
 from etils import epath
 from jax.sharding import Mesh
 
@@ -8,9 +11,11 @@ from stepwiser_jax.judging.interface import JudgeConfig, StepJudge
 from stepwiser_jax.judging.one_pass import OnePassJudge
 from stepwiser_jax.method.prompts import Prompts
 from stepwiser_jax.model import huggingface
+from stepwiser_jax.model.export import read_notes
 from stepwiser_jax.model.model import Model, Precision
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.mesh import MeshConfig, make_mesh
+from stepwiser_jax.runtime.runs import find_trained
 from stepwiser_jax.runtime.settings import Settings, validate
 from stepwiser_jax.runtime.store import read_record
 from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
@@ -43,6 +48,20 @@ def make_judge(model: Model, mesh: Mesh, card: Card, sampler: SamplerConfig) -> 
     return GenerativeJudge(Sampler(model, mesh, sampler, card.precision), template, config)
 
 
+def find_judge(source: str) -> tuple[Card, Callable[[Mesh], Model]]:
+    """How to ask the judge, and a function that loads it. A model with no card is prompted in the default way."""
+    path = epath.Path(source).expanduser()
+    # The card is looked for first, so that a folder that was copied out of its run still opens.
+    if not (path / CARD).exists() and (trained := find_trained(source, "train_judge")):
+        if trained.stage != "train_judge":
+            raise UserError(f"{source} holds a policy, not a judge")
+        path = trained.path
+    if (path / CARD).exists():
+        return validate(Card, read_record(path / CARD)), functools.partial(load_model, path / "best")
+    folder = huggingface.fetch(*huggingface.split_revision(source))
+    return validate(Card, read_notes(folder).get("judge", {})), functools.partial(huggingface.load, folder)
+
+
 def load_step_judge(
     source: str,
     template: str | None = None,
@@ -51,18 +70,9 @@ def load_step_judge(
     mesh: Mesh | None = None,
     sampler: SamplerConfig | None = None,
 ) -> StepJudge:
-    path, mesh = epath.Path(source).expanduser(), mesh or make_mesh(MeshConfig())
-    if (path / "run.json").exists():
-        folder = path / read_record(path / "run.json")["stages"].get("train_judge", "train_judge")
-        if not (folder / "done.json").exists():
-            others = [str(card.parent) for card in path.glob(f"train_judge/*/{CARD}")]
-            hint = f" Judges trained with other settings: {', '.join(others)}" if others else ""
-            raise UserError(f"{source} hasn't finished train_judge with its latest settings.{hint}")
-        path = folder
-    trained = (path / CARD).exists()
-    card = validate(Card, read_record(path / CARD) if trained else {}).changed(
-        template, force_verdict, max_tokens
+    card, load = find_judge(source)
+    card, mesh = card.changed(template, force_verdict, max_tokens), mesh or make_mesh(MeshConfig())
+    model = load(mesh)
+    return make_judge(
+        model, mesh, card, sampler or SamplerConfig.holding(min(card.judge.context, model.arch.context))
     )
-    model = load_model(path / "best", mesh) if trained else huggingface.load(huggingface.fetch(source), mesh)
-    room = SamplerConfig(cache_tokens=max(4096, 4 * min(card.judge.context, model.arch.context)))
-    return make_judge(model, mesh, card, sampler or room)

@@ -97,6 +97,13 @@ def find_chunks(pieces: Sequence[bytes]) -> list[Chunk]:
     return _as_chunks(pieces, [(start, start + len(data[start:end].rstrip())) for start, end in spans])
 
 
+def split_steps(solution: str) -> list[str]:
+    """At its chunk tags if it starts with one, and otherwise by rule."""
+    if solution.lstrip().startswith(OPEN):
+        return [chunk.text for chunk in find_chunks([solution.encode()])]
+    return segment(solution)
+
+
 def find_paragraphs(pieces: Sequence[bytes]) -> list[Chunk]:
     """The usual steps, to compare chunks with: the response is cut after every blank line, whatever its tags."""
     data = b"".join(pieces)

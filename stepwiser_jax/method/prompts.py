@@ -12,6 +12,7 @@ from jinja2.sandbox import SandboxedEnvironment
 from stepwiser_jax.method.chunks import escape
 from stepwiser_jax.method.segmentation import lines
 from stepwiser_jax.runtime.settings import Settings
+from stepwiser_jax.runtime.text import read_text
 
 _POLICY = """\
 Solve the problem. Put each part of your reasoning between <chunk> and </chunk>, \
@@ -105,14 +106,14 @@ class Prompts(Settings):
         allowed = required | {"previous"} if "chunk" in required else required
         try:
             if template.endswith(".jinja"):
-                template = epath.Path(template).read_text()
+                template = read_text(epath.Path(template).expanduser())
             used = jinja2.meta.find_undeclared_variables(_JINJA.parse(template))
             if not required <= used <= allowed:
                 raise ValueError(
                     f"must use {sorted(required)} and may use {sorted(allowed)}, but uses {sorted(used)}"
                 )
             _compile(template).render(_SAMPLES)
-        except (OSError, jinja2.TemplateError) as error:
+        except jinja2.TemplateError as error:
             raise ValueError(f"can't use the template: {error}") from None
         return template
 

@@ -11,8 +11,11 @@ Rating = Literal["negative", "positive", "neutral"]
 """A neutral step is not wrong, and makes no progress. The order is that of a classifier's classes."""
 
 _VERDICT = re.compile(
-    r"\s*(?:\\(?:text|textbf|mathrm|mathbf)\s*\{)?\s*(positive|negative)[\s.}]*", re.I | re.A
+    r"\s*+(?:\\(?:text|textbf|mathrm|mathbf)\s*\{)?\s*(positive|negative)[\s.}]*", re.I | re.A
 )
+
+
+_OPENING, _BRACE = re.compile(r"\\boxed\s*\{"), re.compile(r"\\.|[{}]")
 
 
 class Box(NamedTuple):
@@ -21,16 +24,18 @@ class Box(NamedTuple):
     content: str
 
 
-def last_box(text: str) -> Box | None:
-    """The last `\\boxed{...}`, or None if there is none or it is never closed."""
-    openings = list(re.finditer(r"\\boxed\s*\{", text))
-    if not openings:
-        return None
-    inside, depth = text[openings[-1].end() :], 1
-    for brace in re.finditer(r"\\.|[{}]", inside):
+def last_box(text: str, end: int | None = None) -> Box | None:
+    """The last `\\boxed{...}` before `end`, or None if there is none or it is never closed."""
+    start = end = len(text) if end is None else end
+    opening, depth = None, 1
+    while not opening:
+        if (start := text.rfind("\\boxed", 0, start)) < 0:
+            return None
+        opening = _OPENING.match(text, start, end)
+    for brace in _BRACE.finditer(text, opening.end(), end):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if depth == 0:
-            return Box(openings[-1].start(), inside[: brace.start()])
+            return Box(start, text[opening.end() : brace.start()])
     return None
 
 

@@ -34,6 +34,12 @@ _FIXED = {
 _LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
+def split_revision(source: str) -> tuple[str, str | None]:
+    """A Hub id may end in `@revision`."""
+    name, _, revision = (source, "", "") if Path(source).expanduser().is_dir() else source.partition("@")
+    return name, revision or None
+
+
 def fetch(source: str, revision: str | None = None) -> Path:
     """The local folder of `source`, which is a folder or a Hub id."""
     if (folder := Path(source).expanduser()).is_dir():
@@ -100,7 +106,7 @@ def read_architecture(written: dict[str, Any], tokens: int | None = None) -> Arc
         raise UserError(f"config.json is not valid: {' '.join(str(error).split())}") from None
     if tokens and tokens > config.vocab_size:
         raise UserError(f"the tokenizer has {tokens} ids, but the model's vocab_size is {config.vocab_size}")
-    return Architecture(
+    arch = Architecture(
         family=family,
         layers=config.num_hidden_layers,
         hidden=config.hidden_size,
@@ -116,3 +122,30 @@ def read_architecture(written: dict[str, Any], tokens: int | None = None) -> Arc
         rope_theta=config.rope_parameters["rope_theta"],
         rope_scaling=tuple(config.rope_parameters[key] for key in _LLAMA3_ROPE) if kind == "llama3" else None,
     )
+    classifies = any(name.endswith("ForTokenClassification") for name in config.architectures or ())
+    return arch.with_classes(config.num_labels) if classifies else arch
+
+
+def describe_architecture(arch: Architecture) -> dict[str, Any]:
+    """For config.json, in the keys that both transformers 4 and 5 read."""
+    scaling = arch.rope_scaling and {
+        "rope_type": "llama3",
+        **dict(zip(_LLAMA3_ROPE, arch.rope_scaling, strict=True)),
+    }
+    head = "ForTokenClassification" if arch.classes else "ForCausalLM"
+    return {
+        "architectures": [arch.family.capitalize() + head],
+        "model_type": arch.family,
+        "num_hidden_layers": arch.layers,
+        "hidden_size": arch.hidden,
+        "intermediate_size": arch.mlp,
+        "num_attention_heads": arch.heads,
+        "num_key_value_heads": arch.kv_heads,
+        "head_dim": arch.head_size,
+        "vocab_size": arch.vocabulary,
+        "max_position_embeddings": arch.context,
+        "tie_word_embeddings": arch.tied,
+        "rms_norm_eps": arch.norm_epsilon,
+        "rope_theta": arch.rope_theta,
+        "rope_scaling": scaling,
+    }

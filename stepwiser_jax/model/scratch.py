@@ -8,7 +8,7 @@ import pydantic
 import sentencepiece
 import tokenizers
 from jax.sharding import Mesh
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 from tokenizers import AddedToken, decoders
 from transformers import PreTrainedTokenizerFast
 
@@ -38,6 +38,8 @@ class ScratchConfig(Settings):
     vocabulary: int = pydantic.Field(320, ge=288)
     """At most this many pieces, of which 256 are bytes."""
     context: PositiveInt = 256
+    rope_theta: PositiveFloat | None = None
+    """Null is half the context, which suits counting positions. A larger one suits finding a word again."""
 
     @pydantic.model_validator(mode="after")
     def _heads_divide(self) -> Self:
@@ -52,8 +54,7 @@ class ScratchConfig(Settings):
             head_size=self.hidden // self.heads,
             tokens=tokens,
             tied=True,
-            rope_theta=self.context / 2,
-            **dict(self),
+            **dict(self) | {"rope_theta": self.rope_theta or self.context / 2},
         )
 
 

@@ -1,8 +1,9 @@
-"""Reads Hugging Face's weight files into our names and shapes."""
+"""Hugging Face's weight files, to and from our names and shapes."""
 
 import functools
 import json
 import math
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -33,18 +34,22 @@ _OTHER_SOURCES = {
     "final_norm": "model.norm.weight",
     "head": "lm_head.weight",
 }
+_BIAS = "score.bias"
+"""transformers gives a classifier one. Ours has none, which is one of zeros."""
 
 
 def read_weights(folder: Path, arch: Architecture, mesh: Mesh) -> Weights:
     """Reads one weight at a time, and of each only the parts that this host's devices hold."""
     placed = shardings(arch, mesh, TRAINING)
     weights: Weights = {}
-    sources = {name: _sources(name) for name in describe(arch)}
+    sources = {name: _sources(name, arch) for name in describe(arch)}
     with ExitStack() as stack:
         try:
             files = [stack.enter_context(safe_open(path, "numpy")) for path in _weight_files(folder)]
         except (OSError, SafetensorError) as error:
-            raise UserError(f"a weight file in {folder} is missing or damaged ({error})") from None
+            raise UserError(
+                f"a weight file in {folder} is missing or damaged ({error}); download the model again"
+            ) from None
         holder = {tensor: file for file in files for tensor in file.keys()}  # noqa: SIM118 (not a dict)
         needed = {tensor for tensors in sources.values() for tensor in tensors}
         unused = {tensor for tensor in holder.keys() - needed if not tensor.endswith("rotary_emb.inv_freq")}
@@ -53,6 +58,8 @@ def read_weights(folder: Path, arch: Architecture, mesh: Mesh) -> Weights:
                 holder[_OTHER_SOURCES[n]].get_tensor(_OTHER_SOURCES[n]) for n in ("head", "embedding")
             )
             unused -= {"lm_head.weight"} if np.array_equal(head, embedding) else set()
+        if _BIAS in unused and not holder[_BIAS].get_tensor(_BIAS).any():
+            unused.remove(_BIAS)
         if odd := sorted(needed - holder.keys() or unused):
             fault = "lack" if odd[0] in needed else "hold the unexpected"
             raise UserError(
@@ -67,7 +74,22 @@ def read_weights(folder: Path, arch: Architecture, mesh: Mesh) -> Weights:
     return weights
 
 
-def _sources(name: str) -> list[str]:
+def stored_tensors(arch: Architecture, weights: Weights) -> Iterator[tuple[str, np.ndarray]]:
+    """Under Hugging Face's names and shapes, one at a time."""
+    for name, weight in describe(arch).items():
+        whole = np.asarray(weights[name])
+        parts = np.split(whole, [arch.group, arch.group + 1], axis=1) if "qkv" in name else [whole]
+        for tensor, part, shape in zip(
+            _sources(name, arch), parts, _stored_shapes(name, weight), strict=True
+        ):
+            yield tensor, np.ascontiguousarray(part.reshape(shape))
+    if arch.classes:
+        yield _BIAS, np.zeros(arch.classes, np.float32)
+
+
+def _sources(name: str, arch: Architecture) -> list[str]:
+    if name == "head" and arch.classes:
+        return ["score.weight"]
     if name in _OTHER_SOURCES:
         return [_OTHER_SOURCES[name]]
     index, _, part = name.removeprefix("layer").partition("_")
@@ -103,15 +125,21 @@ def _read_part(tensors: list[Any], weight: Weight, index: tuple[slice, ...]) -> 
 
 def _weight_files(folder: Path) -> list[Path]:
     index = folder / "model.safetensors.index.json"
-    if (folder / "model.safetensors").exists() or not index.exists():
-        return [folder / "model.safetensors"]
-    return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
+    if (single := folder / "model.safetensors").exists():
+        return [single]
+    if not index.exists():
+        raise UserError(
+            f"{folder} has no model.safetensors. Pickled weights can run code, so convert them to safetensors first."
+        )
+    if not isinstance(places := read_json(index).get("weight_map"), dict):
+        raise UserError(f"{index} has no weight_map; download the model again")
+    return [folder / name for name in sorted(set(map(str, places.values())))]
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+        return {**json.loads(path.read_bytes())}
+    except (OSError, ValueError, TypeError, RecursionError) as error:
         raise UserError(
             f"{path.parent} is not a Hugging Face model: can't read {path.name} ({error})"
         ) from None

@@ -12,7 +12,7 @@ import numpy as np
 from etils import epath
 
 from stepwiser_jax.config import Config
-from stepwiser_jax.data.problems import load_task
+from stepwiser_jax.data.loading import load_task
 from stepwiser_jax.model.attention import packed_trial
 from stepwiser_jax.model.heads import spread
 from stepwiser_jax.model.kernels import kernel_fault, native_kernel
@@ -23,12 +23,13 @@ from stepwiser_jax.planning.hardware import CHIPS
 from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.mesh import host_mesh, make_mesh, replicas
+from stepwiser_jax.runtime.runs import borrow
 from stepwiser_jax.runtime.store import Folder
 from stepwiser_jax.sampling.cache import paged_trial
 from stepwiser_jax.sampling.requests import Request, Sampling
 from stepwiser_jax.sampling.sampler import Sampler
 from stepwiser_jax.stages.evaluate import load_items
-from stepwiser_jax.stages.reuse import borrow, find_model
+from stepwiser_jax.stages.reuse import find_model
 from stepwiser_jax.stages.teacher import remote_teacher
 from stepwiser_jax.tasks.maths import Maths
 from stepwiser_jax.training.checkpoints import Checkpoints, load_model

@@ -13,6 +13,7 @@ from stepwiser_jax.model.model import compute_dtype
 from stepwiser_jax.planning.hardware import Chip
 from stepwiser_jax.planning.shapes import Shapes
 from stepwiser_jax.runtime.mesh import replicas
+from stepwiser_jax.search.methods import PICKERS
 
 _BOUNDARY_TOKENS = 3
 """For each chunk, in a teacher's list of them."""
@@ -69,7 +70,10 @@ class Speeds:
 
 def forecast(c: Config, shapes: Shapes, mesh: Mesh, chip: Chip) -> dict[str, Any]:
     a, (policy, judge) = c.forecast, (Speeds(c, arch, mesh, chip) for arch in shapes[:2])
-    response, searched = min(a.response_tokens, c.annotate.max_tokens), c.search.problems or 1000
+    response, guide = (
+        min(a.response_tokens, c.annotate.max_tokens),
+        Speeds(c, shapes.guide or shapes.judge, mesh, chip),
+    )
     problems, teacher = min(c.segment.problems or a.problems, a.problems), c.segment.teacher
     solutions = problems * (min(c.segment.keep, c.segment.responses) if teacher else 1)
     tuning = (
@@ -82,10 +86,9 @@ def forecast(c: Config, shapes: Shapes, mesh: Mesh, chip: Chip) -> dict[str, Any
         "evaluate": [
             _judging(judge, 2 * (c.evaluate.items or 3400) * a.chunks * c.evaluate.votes, response, a.chunks)
         ],
-        "search": [
-            policy.sampling(3 * searched, response, a.prompt_tokens, 1),
-            _judging(judge, 2 * searched * a.chunks, response, 1 if c.judge.one_pass else a.chunks),
-        ],
+        "search": _searching(policy, guide, response),
+        "select": _selecting(policy, guide, response),
+        "train_policy": _improving(policy, guide, response),
     }
     asked = None
     if teacher and c.computes("segment"):
@@ -152,6 +155,58 @@ def _training(judge: Speeds, response: float) -> list[Cost]:
         c.steps * min(4 * reply, judge.config.judge.reply_tokens) * judge.decoding(reply / 2, asked)[0]
     )
     return [*costs, Cost(trained, trained / judge.training(c.remat) + trained / judge.forward + stragglers)]
+
+
+def _searching(policy: Speeds, judge: Speeds, response: float) -> list[Cost]:
+    """In whole solutions a problem. Chunk-reset is taken to draw each chunk twice."""
+    c, a = policy.config, policy.config.forecast
+    ways, problems = c.search.ways(), c.search.problems or 1000
+    stepwise = sum(
+        way.size if way.method == "beam" else 2 for way in ways if way.method in ("beam", "chunk_reset")
+    )
+    pooled = [way for way in ways if way.method in PICKERS]
+    drawn = max((way.size for way in pooled), default=0)
+    judged = max((way.size for way in pooled if way.path_score), default=0)
+    return [
+        policy.sampling((1 + stepwise + drawn) * problems, response, a.prompt_tokens, 1),
+        _judging(judge, stepwise * problems * a.chunks, response, 1 if c.judge.one_pass else a.chunks),
+        _judging(judge, judged * problems * a.chunks, response, a.chunks),
+    ]
+
+
+def _selecting(policy: Speeds, judge: Speeds, response: float) -> list[Cost]:
+    """As if every response were correct."""
+    c, a = policy.config.select, policy.config.forecast
+    problems = min(c.problems or a.problems, a.problems)
+    tuning = 2 * (c.steps * c.batch * c.length if c.steps else problems * (a.prompt_tokens + response))
+    return [
+        policy.sampling(
+            problems * c.responses + 3 * c.test.problems * c.test.responses,
+            response,
+            a.prompt_tokens,
+            c.responses,
+        ),
+        _judging(judge, problems * c.responses * a.chunks, response, a.chunks),
+        Cost(tuning, tuning / policy.training(c.remat)),
+    ]
+
+
+def _improving(policy: Speeds, judge: Speeds, response: float) -> list[Cost]:
+    c, a = policy.config.train_policy, policy.config.forecast
+    rollouts = c.steps * c.batch * c.group
+    trained = (
+        rollouts
+        * (1 if c.kl or c.step_weight else a.groups_with_signal)
+        * (response + a.prompt_tokens / c.group)
+    )
+    stragglers = c.steps * min(4 * response, c.max_tokens) * policy.decoding(response / 2, a.prompt_tokens)[0]
+    return [
+        policy.sampling(
+            rollouts + 2 * c.test.problems * c.test.responses, response, a.prompt_tokens, c.group
+        ),
+        _judging(judge, rollouts * a.chunks if c.step_weight else 0, response, a.chunks),
+        Cost(trained, trained / policy.training(c.remat) + trained / policy.forward + stragglers),
+    ]
 
 
 def _judging(judge: Speeds, steps: float, response: float, sharing: float) -> Cost:

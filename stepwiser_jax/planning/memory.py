@@ -23,6 +23,7 @@ from stepwiser_jax.sampling import batches, steps
 from stepwiser_jax.sampling.cache import abstract_cache
 from stepwiser_jax.sampling.draw import Rule
 from stepwiser_jax.sampling.weights import gather_program
+from stepwiser_jax.training.grpo import GrpoConfig
 from stepwiser_jax.training.losses import Baselines, Loss
 from stepwiser_jax.training.packing import empty_row, stack
 from stepwiser_jax.training.programs import Programs, TrainerConfig
@@ -48,21 +49,42 @@ class Layout:
 
     def programs(self, shapes: Shapes) -> Iterator[Program]:
         """Each program at its largest shapes, with all that is resident at its worst moment."""
-        c, (policy, judge, teacher) = self.config, shapes
+        c, (policy, judge, teacher, guide) = self.config, shapes
         if teacher:
             yield from self._sampling("teacher_", teacher, self._loaded(teacher, self._sampler(teacher)))
         if c.computes("sft"):
             yield from self._training("sft", policy, c.sft, Loss(), c.sft.length, {})
         judging = self._sampler(judge) | ({"cache": 0} if c.judge.one_pass else {})
         as_policy, as_judge = [self._loaded(policy, self._sampler(policy))], [self._loaded(judge, judging)]
-        if c.computes("search"):
-            both = as_judge[0] | {"the policy's sampler": sum(self._sampler(policy).values())}
+        guiding = self._sampler(guide) if guide else judging
+        if any(map(c.computes, ("search", "select", "train_policy"))):
+            both = self._loaded(guide or judge, guiding) | {
+                "the policy's sampler": sum(self._sampler(policy).values())
+            }
             as_policy, as_judge = [*as_policy, both], [*as_judge, both]
+        if c.computes("select"):
+            yield from self._training("select", policy, c.select, Loss(), c.select.length, {})
+        if c.computes("train_policy"):
+            rl = c.train_policy
+            held = (
+                self._sampler(policy)
+                | self._reference(policy, rl)
+                | {"the judge": sum(guiding.values()) if rl.step_weight else 0}
+            )
+            training = list(
+                self._training(
+                    "train_policy", policy, rl, rl.clipped_loss(), rl.row_length(policy.context), held
+                )
+            )
+            sampling = training[0].resident | {"gradient": 0}
+            as_policy, as_judge = [*as_policy, sampling], [*as_judge, sampling]
+            yield from training
         if c.computes("train_judge"):
             trainer, name = c.train_judge, "grpo" if c.train_judge.uses_grpo(c.judge) else "judge_sft"
-            reference = {"reference weights": _bytes(self._master(judge))} if trainer.kl else {}
             loss, length = trainer.loss(c.judge, (0, 1)), trainer.row_length(c.judge, judge.context)
-            training = list(self._training(name, judge, trainer, loss, length, judging | reference))
+            training = list(
+                self._training(name, judge, trainer, loss, length, judging | self._reference(judge, trainer))
+            )
             as_judge.append(training[0].resident | {"gradient": 0})
             yield from training
         same_programs = policy == judge and not c.judge.one_pass
@@ -74,6 +96,9 @@ class Layout:
             yield from self._scoring(judge, _worst(as_judge))
         elif not same_programs:
             yield from self._sampling("judge_", judge, _worst(as_judge))
+
+    def _reference(self, arch: Architecture, config: GrpoConfig) -> Resident:
+        return {"reference weights": _bytes(self._master(arch))} if config.kl else {}
 
     def _loaded(self, arch: Architecture, serving: Resident) -> Resident:
         """A model's master weights are loaded before its sampler is made from them."""

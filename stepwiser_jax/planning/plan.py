@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from stepwiser_jax.config import Config
+from stepwiser_jax.config import STAGES, Config
 from stepwiser_jax.planning.forecast import forecast
 from stepwiser_jax.planning.hardware import CHIPS, GIB, absent_devices
 from stepwiser_jax.planning.memory import Layout, measure
@@ -36,9 +36,10 @@ def plan(config: Config, topology: str) -> dict[str, Any]:
 
 def _advice(config: Config, row: dict[str, Any], limit: int) -> Iterator[str]:
     """A remedy for each part that takes a tenth of the memory or more."""
-    resident, stage = row["resident_bytes"], "sft" if row["name"].startswith("sft") else "train_judge"
+    resident, name = row["resident_bytes"], row["name"].removesuffix("_update")
+    stage = name if name in STAGES else "train_judge"
     parts = resident | {"working": row["hbm_bytes"] - sum(resident.values())}
-    large = {name for name, size in parts.items() if size > limit / 10}
+    large = {part for part, size in parts.items() if size > limit / 10}
     if "optimiser" in large:
         yield f"Train adapters, which need almost no gradient or optimiser state: {stage}.lora.rank=32."
     if large & {"master weights", "optimiser"}:
@@ -46,12 +47,12 @@ def _advice(config: Config, row: dict[str, Any], limit: int) -> Iterator[str]:
             ", or set mesh.data=1." if config.mesh.data > 1 else "."
         )
     if "reference weights" in large:
-        yield "Set train_judge.kl=0, which drops the reference model."
+        yield f"Set {stage}.kl=0, which drops the reference model."
     if "sampler weights" in large:
         yield "Raise mesh.tensor, up to the chips of one host: each replica holds all the weights."
     if "cache" in large:
         yield "Lower sampler.cache_tokens."
-    if "working" in large and row["name"] in ("sft", "grpo", "judge_sft"):
+    if "working" in large and row["name"] in (stage, "grpo", "judge_sft"):
         trainer = getattr(config, stage)
         yield f"Lower the working memory of {stage}: " + (
             f"{stage}.micro_batch=1."

@@ -7,10 +7,10 @@ import huggingface_hub
 
 from stepwiser_jax.config import Config
 from stepwiser_jax.model.architecture import Architecture
-from stepwiser_jax.model.huggingface import read_architecture
+from stepwiser_jax.model.huggingface import read_architecture, split_revision
 from stepwiser_jax.model.weight_files import read_json
 from stepwiser_jax.runtime.errors import UserError
-from stepwiser_jax.stages.reuse import borrow, stored_model
+from stepwiser_jax.runtime.runs import borrow, checkpoint_of, find_trained
 from stepwiser_jax.training.checkpoints import load_architecture
 
 _PAPERS_MODELS = {
@@ -28,6 +28,8 @@ class Shapes(NamedTuple):
     judge: Architecture
     teacher: Architecture | None
     """If the run's own devices serve it."""
+    guide: Architecture | None = None
+    """Of `reuse.trained_judge`."""
 
 
 def architectures(config: Config) -> Shapes:
@@ -43,14 +45,14 @@ def architectures(config: Config) -> Shapes:
         policy,
         judge.with_classes(config.judge.classes) if config.judge.kind == "classifier" else judge,
         _named(teacher.model) if teacher and not teacher.url and config.computes("segment") else None,
+        _named(config.reuse.trained_judge) if config.reuse.trained_judge else None,
     )
 
 
 def _named(source: str) -> Architecture:
-    if stored := stored_model(source):
-        return load_architecture(stored[1])
-    name, _, revision = source.partition("@")
-    return _published(name, revision or None)
+    if stored := find_trained(source, "train_judge"):
+        return load_architecture(checkpoint_of(stored))
+    return _published(*split_revision(source))
 
 
 def _published(source: str, revision: str | None) -> Architecture:

@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from stepwiser_jax.runtime.store import Folder, Row
@@ -13,9 +13,11 @@ _COMPARED = ("steps", "tokens", "accuracy")
 
 def describe_run(folders: Mapping[str, Folder]) -> str:
     lines = [
-        f"{stage:<12}{folder.summary['seconds']:>8.0f} s   {_headline(stage, folder.summary)}"
+        f"{stage:<13}{folder.summary['seconds']:>8.0f} s   {headline(stage, folder.summary)}"
         for stage, folder in folders.items()
     ]
+    if "search" in folders and len(points := folders["search"].summary.get("methods", ())) > 2:
+        lines += ["", *_methods(points)]
     if "evaluate" in folders:
         lines += ["", *_example(folders["evaluate"].table("example").to_pylist()[0])]
     return "\n".join(lines)
@@ -26,19 +28,19 @@ def describe_scores(report: Mapping[str, Any]) -> str:
     row = "{:<16}{:>6}{:>9}{:>9}  {:<24}{}".format
     lines = [row("subset", "items", "error", "correct", "F1 (95% interval)", "F1 by final answer")]
     for name, subset in report["subsets"].items():
-        accuracies = (_figure(subset, key) for key in ("error_accuracy", "correct_accuracy"))
-        by_answer = _figure(paper["subsets"].get(name, {"f1": None}), "f1")
-        lines.append(row(_printable(name), subset["count"], *accuracies, _figure(subset, "f1"), by_answer))
+        accuracies = (figure(subset, key) for key in ("error_accuracy", "correct_accuracy"))
+        by_answer = figure(paper["subsets"].get(name, {"f1": None}), "f1")
+        lines.append(row(printable(name), subset["count"], *accuracies, figure(subset, "f1"), by_answer))
     coverage = report["coverage"]
     return "\n".join(
         [
             *lines,
-            row("mean", coverage["scored"], "", "", _figure(report, "f1"), _figure(paper, "f1")),
+            row("mean", coverage["scored"], "", "", figure(report, "f1"), figure(paper, "f1")),
             "",
-            f"Scored {coverage['scored']} of {coverage['items']} items. Unparsable: {_figure(report, 'unparsable')}%. "
-            f"Too long: {_figure(report, 'too_long')}%. A coin flip's F1: {_figure(report, 'f1_coin_flip')}.",
+            f"Scored {coverage['scored']} of {coverage['items']} items. Unparsable: {figure(report, 'unparsable')}%. "
+            f"Too long: {figure(report, 'too_long')}%. A coin flip's F1: {figure(report, 'f1_coin_flip')}.",
             *(
-                f"{_printable(name)} {subset['note']}."
+                f"{printable(name)} {subset['note']}."
                 for name, subset in report["subsets"].items()
                 if "note" in subset
             ),
@@ -55,20 +57,20 @@ def describe_scores(report: Mapping[str, Any]) -> str:
 
 def _contamination(report: Mapping[str, Any]) -> Iterator[str]:
     if (count := report["contaminated_items"]) is not None:
-        rest = f" F1 on the others: {_figure(report['uncontaminated'], 'f1')}." if count else ""
+        rest = f" F1 on the others: {figure(report['uncontaminated'], 'f1')}." if count else ""
         yield f"{count} items pose a training problem.{rest}"
 
 
 def _steps(steps: Mapping[str, Any]) -> Iterator[str]:
     yield ""
     yield f"Up to the first error, {steps['scored']} of {steps['labelled']} steps have a prediction."
-    yield f"Balanced accuracy: {_figure(steps, 'balanced_accuracy')}."
+    yield f"Balanced accuracy: {figure(steps, 'balanced_accuracy')}."
     if calibration := steps["calibration"]:
         yield f"Calibration error: {calibration['error']:.2f}%. Brier score: {calibration['brier']:.3f}."
     row = "{:<10}{:>8}{:>10}{:>8}{:>10}".format
     yield row("position", "right", "accuracy", "wrong", "accuracy")
     for at in steps["by_position"][:_POSITIONS]:
-        right, wrong = (_figure(at, f"{side}_accuracy") for side in ("right", "wrong"))
+        right, wrong = (figure(at, f"{side}_accuracy") for side in ("right", "wrong"))
         yield row(at["position"], at["right"], right, at["wrong"], wrong)
     if len(steps["by_position"]) > _POSITIONS:
         yield "--json has the later positions."
@@ -76,11 +78,11 @@ def _steps(steps: Mapping[str, Any]) -> Iterator[str]:
 
 def describe_comparison(report: Mapping[str, Any]) -> str:
     row, sides = "{:<16}{:>8}{:>8}  {}".format, (report["first"], report["second"], report)
-    parts = {_printable(name): [side["subsets"][name] for side in sides] for name in report["subsets"]}
+    parts = {printable(name): [side["subsets"][name] for side in sides] for name in report["subsets"]}
     lines = [row("subset", "first", "second", "difference in F1 (95% paired interval)")]
     for name, (*both, gap) in [*parts.items(), ("mean", list(sides))]:
         lines.append(
-            row(name, *(_figure({"f1": side["f1"]}, "f1") for side in both), _figure(gap, "difference"))
+            row(name, *(figure({"f1": side["f1"]}, "f1") for side in both), figure(gap, "difference"))
         )
     return "\n".join(
         [*lines, "", f"On the {report['items']} items that both predict; {report['unpaired']} others."]
@@ -122,7 +124,7 @@ def describe_plan(plan: Mapping[str, Any]) -> str:
     )
 
 
-def _headline(stage: str, s: Mapping[str, Any]) -> str:
+def headline(stage: str, s: Mapping[str, Any]) -> str:
     match stage:
         case "segment":
             return f"{s['solutions']:,} solutions of {s['chunks_per_solution']} chunks"
@@ -142,30 +144,50 @@ def _headline(stage: str, s: Mapping[str, Any]) -> str:
             collapse = f"; collapsed: {s['collapse']}" if s["collapse"] else ""
             return f"step accuracy {s['validation_accuracy_before']:.1f}% -> {s['validation_accuracy']:.1f}%{collapse}"
         case "evaluate":
-            change = f"{_figure(s['before'], 'f1')} -> {_figure(s, 'f1')}"
-            return f"first-error F1 {change}; a coin flip gets {_figure(s, 'f1_coin_flip')}"
+            change = f"{figure(s['before'], 'f1')} -> {figure(s, 'f1')}"
+            return f"first-error F1 {change}; a coin flip gets {figure(s, 'f1_coin_flip')}"
+        case "select":
+            by_judge, by_outcome = (figure(s[f"by_{picker}"], "accuracy") for picker in ("judge", "outcome"))
+            return (
+                f"accuracy {s['before']['accuracy']:.2f} -> {by_judge} by the judge, {by_outcome} by outcome"
+            )
+        case "train_policy":
+            before, after, gaming = s["before"], s["after"], f"; gaming: {s['gaming']}" if s["gaming"] else ""
+            steps = f"steps {before['steps']:.1f} -> {after['steps']:.1f}"
+            return f"accuracy {figure(before, 'accuracy')} -> {figure(after, 'accuracy')}; {steps}{gaming}"
         case _:
-            plain, searched = (_figure(s, f"{way}_accuracy") for way in ("plain", "chunk_reset"))
+            plain, searched = (figure(s, f"{way}_accuracy") for way in ("plain", "chunk_reset"))
             return f"accuracy {plain} plain, {searched} with chunk-reset"
 
 
+def _methods(points: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    row = "{:<24}{:>5}  {:<24}{:>10}{:>10}{:>10}{:>14}".format
+    yield row("search", "size", "accuracy", "accepted", "rejected", "judge", "total tokens")
+    for point in sorted(points, key=lambda point: (method_name(point), point["size"])):
+        yield row(method_name(point), point["size"], figure(point, "accuracy"), *point["tokens"].values())
+
+
+def method_name(point: Mapping[str, Any]) -> str:
+    return point["method"] + (f" by {point['path_score']}" if point["path_score"] else "")
+
+
 def _example(row: Row) -> Iterator[str]:
-    yield f"Problem: {_printable(row['problem'])}"
+    yield f"Problem: {printable(row['problem'])}"
     for index, (chunk, step) in enumerate(zip(row["chunks"], row["steps"], strict=True)):
-        yield f"  chunk {index}: {_printable(chunk)}" + (
+        yield f"  chunk {index}: {printable(chunk)}" + (
             "   <- the true first error" if index == row["label"] else ""
         )
         score = "" if step["score"] is None else f" (P(positive) = {step['score']:.2f})"
-        yield f"    judge: {_printable(step['analysis'])} -> {step['verdict'] or 'no verdict'}{score}"
+        yield f"    judge: {printable(step['analysis'])} -> {step['verdict'] or 'no verdict'}{score}"
 
 
-def _figure(values: Mapping[str, Any], key: str) -> str:
+def figure(values: Mapping[str, Any], key: str) -> str:
     if values[key] is None:
         return "-"
     interval = values.get(f"{key}_interval")
     return f"{values[key]:.2f}" + (" ({:.1f} to {:.1f})".format(*interval) if interval else "")
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """On one line, and with nothing that a terminal would obey."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text).strip()

@@ -16,9 +16,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
-import jax
-from jax._src import distributed  # Its key-value store has no public name.
-
 from stepwiser_jax.runtime.errors import UserError
 
 T = TypeVar("T")
@@ -26,7 +23,7 @@ T = TypeVar("T")
 _FOREVER_MS = 10**10
 _rounds = itertools.count()
 _claims = itertools.count()
-_index = 0
+_index, _count = 0, 1
 
 
 def index() -> int:
@@ -35,17 +32,19 @@ def index() -> int:
 
 
 def count() -> int:
-    return distributed.global_state.num_processes
+    return _count
 
 
 def connect() -> None:
     """Joins the other hosts if `STEPWISER_COORDINATOR` is set. Call it before anything else uses JAX."""
-    global _index
+    import jax  # Here, so that reading and grading files doesn't load it.
+
+    global _index, _count
     if (address := os.environ.get("STEPWISER_COORDINATOR")) and not jax.distributed.is_initialized():
         jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
         patience = _number("STEPWISER_HOST_TIMEOUT", 100)
         jax.distributed.initialize(**_cluster(address), heartbeat_timeout_seconds=patience)
-        _index = jax.process_index()
+        _index, _count = jax.process_index(), _state().num_processes
         _follow_failures()
     if jax.process_count() != count():
         raise UserError(
@@ -162,4 +161,10 @@ def _set_first(key: str, value: str) -> bool:
 
 
 def _service() -> Any:
-    return distributed.global_state.client
+    return _state().client
+
+
+def _state() -> Any:
+    from jax._src import distributed  # Its key-value store has no public name.
+
+    return distributed.global_state

@@ -1,5 +1,6 @@
 """Progress bars and log lines, on stderr. Other hosts than the first show only warnings."""
 
+import functools
 import logging
 import sys
 import threading
@@ -21,7 +22,13 @@ class _BetweenBars(logging.Handler):
             tqdm.write(prefix + record.getMessage(), file=sys.stderr)
 
 
+@functools.cache
+def warn_once(message: str) -> None:
+    log.warning(message)
+
+
 def log_to_stderr() -> None:
+    warn_once.cache_clear()
     log.handlers = [_BetweenBars()]
     log.setLevel(logging.INFO)
     log.propagate = False

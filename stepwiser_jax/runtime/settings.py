@@ -11,6 +11,7 @@ from etils import epath
 from ruamel.yaml import YAML, YAMLError
 
 from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.text import read_text
 
 SPEED_ONLY = "speed only"
 """Annotates a field that changes how work is done but not its result, so it is in no fingerprint."""
@@ -106,7 +107,7 @@ def _locate(source: str, beside: epath.Path) -> epath.Path:
 def _read(path: epath.Path, children: tuple[epath.Path, ...]) -> dict[str, Any]:
     if path.resolve() in children:
         raise UserError(f"config {path} extends itself")
-    values = _parse_yaml(path.read_bytes(), f"config {path}") or {}
+    values = _parse_yaml(read_text(path), f"config {path}") or {}
     if not isinstance(values, dict):
         raise UserError(f"config {path} must hold keys and values")
     if (parent := values.pop("extends", None)) is None:
@@ -114,11 +115,18 @@ def _read(path: epath.Path, children: tuple[epath.Path, ...]) -> dict[str, Any]:
     return _merge(_read(_locate(str(parent), path.parent), (*children, path.resolve())), values)
 
 
-def _parse_yaml(text: str | bytes, name: str) -> Any:
+def _parse_yaml(text: str, name: str) -> Any:
     try:
         return YAML(typ="safe", pure=True).load(text)
     except YAMLError as error:
-        raise UserError(f"{name} is not valid YAML: {str(error).split('To suppress')[0].strip()}") from None
+        tabs = "\nYAML allows only spaces where this has a tab." if "'\\t'" in str(error) else ""
+        raise UserError(
+            f"{name} is not valid YAML: {str(error).split('To suppress')[0].strip()}{tabs}"
+        ) from None
+    except (RecursionError, ValueError, TypeError) as error:
+        raise UserError(
+            f"{name} is nested too deeply, or holds an impossible date, number or key ({error})"
+        ) from None
 
 
 def _parse_override(override: str) -> dict[str, Any]:

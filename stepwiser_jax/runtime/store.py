@@ -1,10 +1,11 @@
 """The run directory: a folder per stage and fingerprint, holding committed Parquet shards."""
 
+import copy
 import io
 import json
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -60,6 +61,13 @@ def write_text(path: epath.Path, text: str) -> None:
     write_bytes(path, text.encode())
 
 
+def write_lines(path: epath.Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    """Writes JSON Lines, each of which carries the format's version."""
+    write_text(
+        path, "".join(json.dumps({"version": FORMAT_VERSION, **row}, default=str) + "\n" for row in rows)
+    )
+
+
 def write_record(path: epath.Path, values: Mapping[str, Any]) -> None:
     """Writes a JSON object that carries the format's version."""
     write_text(path, json.dumps({"version": FORMAT_VERSION, **values}, indent=1) + "\n")
@@ -90,6 +98,7 @@ class Folder:
             for name, value in inputs.items()
         }
         self.path = run_dir / stage / fingerprint(self.inputs)
+        self._record = self.path / "stage.json"
         self._started: float | None = None
 
     def identity(self) -> str:
@@ -105,9 +114,9 @@ class Folder:
 
     def run(self, work: Callable[[], dict[str, Any]]) -> None:
         """Does the stage's `work` on all hosts, and commits the first host's summary."""
-        record = self.path / "stage.json"
         if hosts.index() == 0:
-            self._started = time.monotonic() - (read_record(record)["seconds"] if record.exists() else 0)
+            spent = read_record(self._record)["seconds"] if self._record.exists() else 0
+            self._started = time.monotonic() - spent
         hosts.on_first(self.save_clock)
         summary = work()
         hosts.wait()
@@ -120,8 +129,14 @@ class Folder:
         if self._started is None:  # Only the first host keeps the clock.
             return 0
         seconds = round(time.monotonic() - self._started, 2)
-        write_record(self.path / "stage.json", {"inputs": self.inputs, "seconds": seconds})
+        write_record(self._record, {"inputs": self.inputs, "seconds": seconds})
         return seconds
+
+    def part(self, name: str) -> "Folder":
+        """A folder inside this one, for a second model. The time spent there counts here."""
+        part = copy.copy(self)
+        part.path = self.path / name
+        return part
 
     def has(self, name: str) -> bool:
         return (self.path / f"{name}.json").exists()

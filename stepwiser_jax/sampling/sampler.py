@@ -44,6 +44,11 @@ class SamplerConfig(Settings):
     """Prompt tokens computed at once, per replica."""
     attention: Attention = "auto"
 
+    @classmethod
+    def holding(cls, length: int) -> "SamplerConfig":
+        """For use outside a run: room for a few sequences of `length`."""
+        return cls(cache_tokens=max(4096, 4 * length))
+
     @property
     def pages(self) -> int:
         return self.cache_tokens // self.page_size
@@ -85,6 +90,8 @@ class Sampler:
     def __init__(
         self, model: Model, mesh: Mesh, config: SamplerConfig, precision: Precision = "auto"
     ) -> None:
+        if model.arch.classes:
+            raise UserError("this model is a classifier, so it can't write text")
         self.arch, self.tokenizer, self.counts = model.arch, model.tokenizer, Counts()
         self._config, self._dtype = config, compute_dtype(precision, mesh)
         self._whole_mesh, self._mesh, self._spread = mesh, host_mesh(mesh), spread(model.arch, mesh)

@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from statistics import fmean
-from typing import Annotated, Literal, Self
 
 import grain
 import numpy as np
-import pydantic
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from stepwiser_jax.judging.interface import CLOSING_TOKENS, JudgeConfig, Key, Reply, StepJudge
 from stepwiser_jax.model.architecture import Weights
@@ -16,14 +14,12 @@ from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.progress import log
-from stepwiser_jax.runtime.settings import SPEED_ONLY
 from stepwiser_jax.runtime.store import Folder, Row
 from stepwiser_jax.stages.cases import Case
-from stepwiser_jax.training.grpo import grpo_step
+from stepwiser_jax.training.grpo import GrpoConfig, grpo_step
 from stepwiser_jax.training.loop import Metrics
-from stepwiser_jax.training.losses import GrpoLoss, Loss, WeightedLoss
+from stepwiser_jax.training.losses import Loss, WeightedLoss
 from stepwiser_jax.training.packing import Example, pack
-from stepwiser_jax.training.programs import TrainerConfig
 from stepwiser_jax.training.supervised import supervised_update
 from stepwiser_jax.training.trainer import Trainer
 
@@ -31,43 +27,23 @@ _COLLAPSE_WINDOW = 10
 _REPLY_SHARD = 1024
 
 
-class TrainJudgeConfig(TrainerConfig):
+class TrainJudgeConfig(GrpoConfig):
+    """For a judge that reads a solution in one pass, `batch` and `mini_batch` count solutions."""
+
     rejection_sampling: bool = False
     """Fine-tune a generative judge on its own right replies, in place of GRPO."""
-    learning_rate: PositiveFloat = 1e-6
-    steps: PositiveInt = 800
-    batch: PositiveInt = 1024
-    """Prompts per step; for a judge that reads a solution in one pass, solutions."""
-    mini_batch: PositiveInt = 256
-    """Of those, per update."""
-    group: int = Field(4, ge=2)
-    """Replies per prompt."""
-    temperature: PositiveFloat = 1.0
-    clip_low: float = Field(0.2, gt=0, lt=1)
-    clip_high: PositiveFloat = 0.28
-    ratio_cap: float = Field(3.0, gt=1)
-    """The cap on the ratio where the advantage is negative."""
-    kl: NonNegativeFloat = 0.0
-    """The weight of the KL term to the starting model, which is in memory only if this isn't 0."""
     resample: NonNegativeInt = 0
     """Draw a group again, at most this many times, while its rewards are all equal."""
-    normalisation: Literal["grpo", "dr_grpo"] = "grpo"
     weigh_by_confidence: bool = False
     """Scale each example's loss by its label's confidence."""
     min_prompt_tokens: NonNegativeInt = 0
     max_prompt_tokens: PositiveInt = 3096
     """Examples with shorter or longer prompts are skipped and counted."""
-    length: Annotated[PositiveInt | None, SPEED_ONLY] = None
-    """Tokens per packed row; never fewer than the longest prompt and reply."""
     validation_temperature: NonNegativeFloat = 0.0
+    """The judge's."""
     validate_every: PositiveInt = 20
+    """Steps."""
     validation_examples: int = Field(1024, ge=2)
-
-    @pydantic.model_validator(mode="after")
-    def _mini_batches_divide(self) -> Self:
-        if self.batch % self.mini_batch:
-            raise ValueError(f"mini_batch ({self.mini_batch}) must divide batch ({self.batch})")
-        return self
 
     def uses_grpo(self, asking: JudgeConfig) -> bool:
         return not (asking.one_pass or self.rejection_sampling)
@@ -75,7 +51,7 @@ class TrainJudgeConfig(TrainerConfig):
     def loss(self, asking: JudgeConfig, choices: tuple[int, ...]) -> Loss:
         if not self.uses_grpo(asking):
             return WeightedLoss(choices=choices if asking.force_verdict and not asking.one_pass else ())
-        return GrpoLoss(self.temperature, choices, self.clip_low, self.clip_high, self.ratio_cap, self.kl)
+        return self.clipped_loss(choices)
 
     def row_length(self, asking: JudgeConfig, context: int) -> int:
         longest = min(self.max_prompt_tokens, asking.longest_prompt(context))

@@ -1,29 +1,42 @@
-"""Solves test problems by plain sampling and by chunk-reset search, and compares the two."""
+"""Solves test problems by each search method, and compares their accuracy and tokens."""
 
+from collections.abc import Callable
 from statistics import fmean
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from stepwiser_jax.judging.interface import JudgeConfig
+from stepwiser_jax.judging.interface import StepJudge
 from stepwiser_jax.method.metrics import percent, rate
+from stepwiser_jax.method.paths import PathScore
+from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.settings import Settings
 from stepwiser_jax.runtime.store import Folder, Row
-from stepwiser_jax.sampling.requests import Request, Sampling
-from stepwiser_jax.search.chunk_reset import Search, chunk_reset
+from stepwiser_jax.sampling.requests import Sampling
+from stepwiser_jax.search.drafts import Found, Searcher
+from stepwiser_jax.search.methods import BRANCHES, Method, Way, search
 from stepwiser_jax.stages.context import Context
 from stepwiser_jax.tasks.task import Problem
 
 _SHARD = 256
+_TOKENS = ("accepted", "rejected", "judge", "total")
 
 
 class SearchConfig(Settings):
     problems: PositiveInt | None = None
     """Test problems to solve; null for all."""
     attempts: PositiveInt = 5
-    """Per chunk."""
+    """Per chunk, in the chunk-reset search that is always run."""
+    methods: tuple[Method, ...] = ()
+    """More to run, each at every size."""
+    sizes: tuple[PositiveInt, ...] = Field((2, 4, 8, 16), min_length=1)
+    """Whole solutions; for chunk-reset, attempts at a chunk; for beam search, candidates at a step."""
+    branches: PositiveInt = BRANCHES
+    """Candidates drawn from each path of a beam."""
+    path_score: PathScore = "min"
+    """For weighted voting and beam search. Best-of-N is reported for every path score."""
     temperature: NonNegativeFloat = 1.0
     top_k: PositiveInt | None = None
     top_p: float = Field(1.0, gt=0, le=1)
@@ -31,57 +44,62 @@ class SearchConfig(Settings):
     """Of a solution, not counting rejected chunks."""
     judge_temperature: NonNegativeFloat = 0.0
 
+    def ways(self) -> list[Way]:
+        """Plain sampling and the paper's chunk-reset come first."""
+        asked = (
+            Way.of(method, size, by)
+            for method in self.methods
+            for by in (get_args(PathScore) if method == "best_of_n" else [self.path_score])
+            for size in self.sizes
+        )
+        return list(dict.fromkeys([Way("plain"), Way("chunk_reset", self.attempts), *asked]))
+
 
 def run(
-    config: SearchConfig,
-    asking: JudgeConfig,
-    context: Context,
-    tuned: Folder,
-    trained: Folder,
-    folder: Folder,
+    config: SearchConfig, context: Context, judge: Callable[[], StepJudge], tuned: Folder, folder: Folder
 ) -> dict[str, Any]:
-    task, policy = context.task, context.policy(context.load(tuned.path / "latest"))
-    judge = context.judge(context.load(trained.path / "best"), asking)
+    policy, ways = context.policy(context.load(tuned.path / "latest")), config.ways()
     sampling = Sampling(seed_of(context.seed, "search"), config.temperature, config.top_k, config.top_p)
+    searcher = Searcher(policy, judge(), context.task, sampling, config.max_tokens, config.judge_temperature)
 
     def solve(problems: list[Problem]) -> list[Row]:
-        policy.sampler.forget()
-        judge.forget()
-        requests = [Request((p.id, "plain"), policy.prompt(p.text), config.max_tokens) for p in problems]
-        plain = policy.sampler.sample(requests, sampling)
-        searches = chunk_reset(
-            policy, judge, problems, sampling, config.max_tokens, config.attempts, config.judge_temperature
-        )
+        searcher.forget()
+        found = search(searcher, list(map(searcher.start, problems)), ways, config.branches)
+        statuses = {way: searcher.grade([each.draft for each in found[way]]) for way in ways}
+
+        def outcome(way: Way, at: int) -> Row:
+            tokens = found[way][at].draft.tokens
+            return {"text": policy.text(tokens), "tokens": len(tokens), "status": statuses[way][at]}
+
         return [
             {
                 "id": problem.id,
                 "problem": problem.text,
-                "plain": outcome(problem, rollout.tokens, rollout.stop == "length"),
-                "chunk_reset": outcome(problem, search.tokens, search.truncated),
-                "attempts": _attempts(search),
+                "plain": outcome(ways[0], at),
+                "chunk_reset": outcome(ways[1], at),
+                "attempts": _attempts(found[ways[1]][at]),
+                "methods": [
+                    {
+                        **way._asdict(),
+                        "status": statuses[way][at],
+                        "answer": found[way][at].draft.answer,
+                        **found[way][at].tokens,
+                    }
+                    for way in ways
+                ],
             }
-            for problem, rollout, search in zip(problems, plain, searches, strict=True)
+            for at, problem in enumerate(problems)
         ]
 
-    def outcome(problem: Problem, tokens: list[int], truncated: bool) -> Row:
-        text = policy.text(tokens)
-        return {
-            "text": text,
-            "tokens": len(tokens),
-            "status": task.grade(problem.answer, text, truncated).status,
-        }
-
-    chosen = task.splits["test"][: config.problems]
-    if not (problems := [problem for problem in chosen if policy.room(policy.prompt(problem.text), 1) > 0]):
+    chosen = context.task.splits["test"][: config.problems]
+    if not (problems := [problem for problem in chosen if policy.fits(problem.text)]):
         raise UserError("every test problem fills the model's context")
-    samplers = (policy.sampler, judge)
-    folder.fill(
-        "solutions", problems, _SHARD, solve, lambda: sum(each.tokens_processed() for each in samplers)
-    )
-    return {"problems": len(problems), "too_long": len(chosen) - len(problems), **_summarise(folder)}
+    folder.fill("solutions", problems, _SHARD, solve, searcher.tokens_processed)
+    counts = {"problems": len(problems), "too_long": len(chosen) - len(problems)}
+    return counts | hosts.on_first(lambda: _summarise(folder))
 
 
-def _attempts(search: Search) -> list[Row]:
+def _attempts(found: Found) -> list[Row]:
     return [
         {
             "chunk": chunk,
@@ -91,11 +109,21 @@ def _attempts(search: Search) -> list[Row]:
             "kept": attempt.kept,
             "score": attempt.reply and attempt.reply.score,
             "analysis": attempt.reply and attempt.reply.analysis,
-            "judge_tokens": len(attempt.reply.example.response) if attempt.reply else 0,
+            "judge_tokens": attempt.judge_tokens,
         }
-        for chunk, attempts in enumerate(search.rounds)
+        for chunk, attempts in enumerate(found.rounds)
         for attempt in attempts
     ]
+
+
+def _point(results: tuple[Row, ...]) -> dict[str, Any]:
+    """One way's results, over the problems."""
+    return {
+        **{name: results[0][name] for name in Way._fields},
+        **rate("accuracy", [each["status"] == "correct" for each in results]),
+        "tokens": {name: round(fmean(each[name] for each in results), 1) for name in _TOKENS},
+        "truncated": sum(each["status"] == "truncated" for each in results),
+    }
 
 
 def _summarise(folder: Folder) -> dict[str, Any]:
@@ -119,4 +147,6 @@ def _summarise(folder: Folder) -> dict[str, Any]:
         },
         "flagged_chunks": percent(sum(not attempt["accepted"] for attempt in kept), len(kept)),
         "unjudged_chunks": percent(sum(attempt["analysis"] is None for attempt in kept), len(kept)),
+        # A shard from before there were other methods has no such column.
+        "methods": list(map(_point, zip(*(row.get("methods", ()) for row in rows), strict=False))),
     }

@@ -1,13 +1,11 @@
 """The paper's segmentation: the base model's correct responses, cut into chunks by a teacher."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from statistics import fmean
+from collections.abc import Callable
 from typing import Any
 
 from stepwiser_jax.judging.interface import Key
-from stepwiser_jax.method.chunks import Chunk, escape, find_chunks, find_paragraphs
-from stepwiser_jax.method.metrics import rate
+from stepwiser_jax.method.chunks import escape, find_paragraphs
 from stepwiser_jax.method.prompts import teacher_prompt
 from stepwiser_jax.model.model import Model
 from stepwiser_jax.runtime import hosts
@@ -21,11 +19,10 @@ from stepwiser_jax.stages.context import Context
 from stepwiser_jax.stages.rollouts import respond
 from stepwiser_jax.stages.segment import SegmentConfig, summarise
 from stepwiser_jax.stages.teacher import Teacher, TeacherConfig, local_teacher, remote_teacher
+from stepwiser_jax.stages.trial import Trial
 from stepwiser_jax.tasks.task import Problem
 
 _SHARD = 64
-
-Cutter = Callable[[Sequence[bytes]], list[Chunk]]
 
 
 def run(
@@ -39,7 +36,7 @@ def run(
     asking = config.teacher
     assert asking
     remote = None if local else remote_teacher(asking)
-    _respond(config, context, Policy(context.serve(base()), context.prompts.base), folder)
+    before = _respond(config, context, Policy(context.serve(base()), context.prompts.base), folder)
     # Only now, so that the two models are never on the devices together.
     teacher = local_teacher(asking, local(), context) if local else remote
     assert teacher
@@ -56,20 +53,31 @@ def run(
         for _ in folder.make(missing, segment):
             advance(1)
     return hosts.on_first(
-        lambda: {"teacher": _cost(folder), **summarise(context.task, folder), "before": _figures(folder)}
+        lambda: {"teacher": _cost(folder), **summarise(context.task, folder), "before": before}
     )
 
 
 def compare(config: SegmentConfig, context: Context, segmented: Folder, tuned: Folder) -> dict[str, Any]:
     """Steps, tokens and accuracy of the base model, cut at blank lines, and of the tuned one, cut at its tags."""
-    _measure(config, context, context.policy(context.load(tuned.path / "latest")), find_chunks, tuned)
-    return {"before": segmented.summary["before"], "after": _figures(tuned)}
+    after = _trial(config, context).run(
+        context.policy(context.load(tuned.path / "latest")), tuned, "compared"
+    )
+    return {"before": segmented.summary["before"], "after": after}
 
 
-def _respond(config: SegmentConfig, context: Context, base: Policy, folder: Folder) -> None:
+def _trial(config: SegmentConfig, context: Context) -> Trial:
+    problems = context.task.splits["validation"][: config.compared_problems]
+    sampling = Sampling(seed_of(context.seed, "segment"), config.temperature)
+    return Trial(context.task, problems, config.responses, config.max_tokens, sampling)
+
+
+def _respond(config: SegmentConfig, context: Context, base: Policy, folder: Folder) -> dict[str, Any]:
+    """Stores the responses to keep, and returns the base model's figures."""
+    trial = _trial(config, context)
+
     def kept(problems: list[Problem]) -> list[Row]:
         rows = []
-        for row in _draw(config, context, base, problems):
+        for row in respond(base, context.task, problems, config.responses, config.max_tokens, trial.sampling):
             right = (each["tokens"] for each in row["responses"] if each["status"] == "correct")
             texts = dict.fromkeys(escape(base.text(tokens)).strip() for tokens in right)
             rows.append(
@@ -79,12 +87,7 @@ def _respond(config: SegmentConfig, context: Context, base: Policy, folder: Fold
 
     problems = context.task.splits["train"][: config.problems]
     folder.fill("responses", problems, _SHARD, kept, base.sampler.tokens_processed)
-    _measure(config, context, base, find_paragraphs, folder)
-
-
-def _draw(config: SegmentConfig, context: Context, policy: Policy, problems: list[Problem]) -> list[Row]:
-    sampling = Sampling(seed_of(context.seed, "segment"), config.temperature)
-    return respond(policy, context.task, problems, config.responses, config.max_tokens, sampling)
+    return trial.run(base, folder, "compared", find_paragraphs)
 
 
 def _segment(config: TeacherConfig, teacher: Teacher, template: str, problems: list[Row]) -> list[Row]:
@@ -129,29 +132,3 @@ def _cost(folder: Folder) -> dict[str, Any]:
             f"{dropped} of {counts['responses']} responses got no valid segmentation: {dict(attempts)}"
         )
     return {**counts, "dropped": dropped, "attempts": dict(attempts)}
-
-
-def _measure(config: SegmentConfig, context: Context, policy: Policy, cut: Cutter, folder: Folder) -> None:
-    def measure(problems: list[Problem]) -> list[Row]:
-        return [
-            {
-                "id": row["id"],
-                "accuracy": fmean(each["status"] == "correct" for each in responses),
-                "tokens": fmean(len(each["tokens"]) for each in responses),
-                "steps": fmean(
-                    len(cut(policy.sampler.tokenizer.pieces(each["tokens"]))) for each in responses
-                ),
-            }
-            for row in _draw(config, context, policy, problems)
-            if (responses := row["responses"])
-        ]
-
-    problems = context.task.splits["validation"][: config.compared_problems]
-    folder.fill("compared", problems, _SHARD, measure, policy.sampler.tokens_processed)
-
-
-def _figures(folder: Folder) -> dict[str, Any]:
-    if not (rows := list(folder.rows("compared"))):
-        raise UserError("every validation problem fills the model's context")
-    means = {name: round(fmean(row[name] for row in rows), 2) for name in ("steps", "tokens")}
-    return {"problems": len(rows), **means, **rate("accuracy", [row["accuracy"] for row in rows])}

@@ -1,6 +1,6 @@
 """Fine-tunes the model to write its reasoning in chunks. The result is the policy, and the judge's start."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -43,25 +43,36 @@ def run(
     """`start` gives the model to tune, from the texts that it would train a new tokenizer on."""
     chats = list(_chats(context, segmented))
     model = start(text for chat in chats for text in chat)
-    tokenizer, longest = model.tokenizer, min(config.length, model.arch.context)
+    tokenizer = model.tokenizer
     examples = [
         Example(tokenizer.prompt(user), [*tokenizer.encode(reply), tokenizer.end_id]) for user, reply in chats
     ]
+    return tune(config, context, model, examples, folder)
+
+
+def tune(
+    config: SftConfig, context: Context, model: Model, examples: Sequence[Example], folder: Folder
+) -> dict[str, Any]:
+    longest, stage, seed = (
+        min(config.length, model.arch.context),
+        folder.stage,
+        seed_of(context.seed, folder.stage),
+    )
     kept = [example for example in examples if len(example) <= longest]
     if not kept:
-        raise UserError(f"every example is longer than {longest} tokens; raise sft.length")
+        raise UserError(f"every example is longer than {longest} tokens; raise {stage}.length")
     if dropped := len(examples) - len(kept):
-        log.warning(f"sft drops {dropped} of {len(examples)} examples that are longer than {longest} tokens")
+        log.warning(
+            f"{stage} drops {dropped} of {len(examples)} examples that are longer than {longest} tokens"
+        )
     rows = pack(kept, config.length)
     steps = config.steps or -(-len(rows) // config.batch)
-    trainer = Trainer(
-        model, context.mesh, config, Loss(), steps, context.precision, seed_of(context.seed, "sft")
-    )
+    trainer = Trainer(model, context.mesh, config, Loss(), steps, context.precision, seed)
 
     def take_step(share: dict[int, Batch], _: list[Metrics]) -> Metrics:
         return supervised_update(trainer, list(share.values()))
 
-    batches = epochs(grain.MapDataset.source(rows), config.batch, steps, seed_of(context.seed, "sft"))
+    batches = epochs(grain.MapDataset.source(rows), config.batch, steps, seed)
     history = train(trainer, batches, steps, take_step, folder, lambda: trainer.tokens_processed)
     return {
         "examples": len(kept),

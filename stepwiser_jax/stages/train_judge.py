@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
 from stepwiser_jax.judging.interface import JudgeConfig
 from stepwiser_jax.judging.loading import CARD
 from stepwiser_jax.model.model import Model
@@ -49,9 +47,10 @@ def run(
     validation_cases = validation.by_step(config.validation_examples, balanced=True)
     held_out = {index: validation_cases[index] for index in hosts.share(range(len(validation_cases)))}
 
-    reference = jax.tree.map(lambda weight: weight.copy(), model.weights) if config.kl else None
-    loss, updates = config.loss(asking, judge.choices), config.steps * config.batch // config.mini_batch
-    trainer = Trainer(model, context.mesh, config, loss, updates, context.precision, seed_of(seed, "judge"))
+    reference, loss = config.reference(model.weights), config.loss(asking, judge.choices)
+    trainer = Trainer(
+        model, context.mesh, config, loss, config.updates, context.precision, seed_of(seed, "judge")
+    )
 
     def validate() -> float:
         judge.set_weights(trainer.weights)

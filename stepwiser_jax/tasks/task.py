@@ -1,6 +1,5 @@
 """What a task is."""
 
-import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,8 @@ from stepwiser_jax.runtime.hashing import fingerprint
 
 Split = Literal["train", "validation", "test"]
 Status = Literal["correct", "incorrect", "no_answer", "truncated", "timed_out"]
+
+HELD_OUT_FIRST: tuple[Split, ...] = ("test", "validation", "train")
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Problem:
 
 def problem_id(text: str) -> str:
     """The same for copies of a problem that differ only in white space or Unicode composition."""
-    return fingerprint(re.sub(r"\s", "", unicodedata.normalize("NFC", text)))
+    return fingerprint("".join(unicodedata.normalize("NFC", text).split()))
 
 
 class Grade(NamedTuple):
@@ -53,6 +54,8 @@ class Task:
 
     identity: Any = None
     """What results depend on beside the problems, as JSON."""
+    dropped_rows: Sequence[dict[str, Any]] = ()
+    """The rows of `task.data` that were left out, each with its place and the reason."""
 
     def __init__(self, splits: dict[Split, list[Problem]], dropped: dict[str, int] | None = None) -> None:
         self.splits = splits
@@ -72,6 +75,10 @@ class Task:
 
     def grade(self, answer: str, response: str, truncated: bool) -> Grade:
         return Grade("truncated") if truncated else self.check(answer, response)
+
+    def same_answer(self, one: str, other: str) -> bool:
+        """Whether two boxes hold the same answer, so that their votes add up."""
+        return one == other
 
     def first_error(self, problem: str, steps: Sequence[str]) -> int | None:
         """The index of the first wrong step, -1 if there is none, or None if the task can't tell."""

@@ -9,8 +9,11 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+import math_verify.parser
 import sympy
+from latex2sympy2_extended import latex2sympy2
 from math_verify import parse, verify
+from sympy.parsing import sympy_parser
 
 from stepwiser_jax.tasks.task import Grade
 
@@ -53,12 +56,25 @@ def _numbers(value: Any) -> list[Any]:
     return [number for part in getattr(value, "args", ()) for number in _numbers(part)]
 
 
+def forbid_eval() -> None:
+    """math-verify has SymPy read numbers, names and plain arithmetic, and SymPy reads text with `eval`."""
+
+    def read_atom(text: str, **_: Any) -> Any:
+        if text.isidentifier():
+            return sympy.Symbol(text)
+        return sympy.Integer(int(text)) if text.lstrip("+-").isdecimal() else sympy.Float(text)
+
+    sympy_parser.parse_expr = read_atom
+    math_verify.parser.parse_expr_cached = lambda text: latex2sympy2.latex2sympy(text.replace("**", "^"))
+
+
 def serve(seconds: float) -> None:
     logging.disable(logging.CRITICAL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     with suppress(ValueError):  # macOS doesn't allow the limit.
         resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
     replies, sys.stdout = sys.stdout, sys.stderr
+    forbid_eval()
     compare("1", "\\frac{2}{2}", boxed=True)  # Loads the parser, off the clock.
     print("ready", file=replies, flush=True)
     for line in sys.stdin:

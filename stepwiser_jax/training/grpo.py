@@ -3,14 +3,57 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Annotated, Literal, Self
 
 import numpy as np
+import pydantic
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from stepwiser_jax.model.architecture import Weights
 from stepwiser_jax.runtime import hosts
-from stepwiser_jax.training.losses import group_advantages
+from stepwiser_jax.runtime.settings import SPEED_ONLY
+from stepwiser_jax.training.losses import GrpoLoss, group_advantages
 from stepwiser_jax.training.packing import Example, pack
+from stepwiser_jax.training.programs import TrainerConfig
 from stepwiser_jax.training.trainer import Trainer
+
+
+class GrpoConfig(TrainerConfig):
+    learning_rate: PositiveFloat = 1e-6
+    steps: PositiveInt = 800
+    batch: PositiveInt = 1024
+    """Prompts per step."""
+    mini_batch: PositiveInt = 256
+    """Of those, per update."""
+    group: int = Field(4, ge=2)
+    """Replies per prompt."""
+    temperature: PositiveFloat = 1.0
+    clip_low: float = Field(0.2, gt=0, lt=1)
+    clip_high: PositiveFloat = 0.28
+    ratio_cap: float = Field(3.0, gt=1)
+    """The cap on the ratio where the advantage is negative."""
+    kl: NonNegativeFloat = 0.0
+    """The weight of the KL term to the starting model, which is in memory only if this isn't 0."""
+    normalisation: Literal["grpo", "dr_grpo"] = "grpo"
+    length: Annotated[PositiveInt | None, SPEED_ONLY] = None
+    """Tokens per packed row; never fewer than the longest prompt and reply."""
+
+    @pydantic.model_validator(mode="after")
+    def _mini_batches_divide(self) -> Self:
+        if self.batch % self.mini_batch:
+            raise ValueError(f"mini_batch ({self.mini_batch}) must divide batch ({self.batch})")
+        return self
+
+    @property
+    def updates(self) -> int:
+        return self.steps * self.batch // self.mini_batch
+
+    def clipped_loss(self, choices: tuple[int, ...] = ()) -> GrpoLoss:
+        return GrpoLoss(self.temperature, choices, self.clip_low, self.clip_high, self.ratio_cap, self.kl)
+
+    def reference(self, start: Weights) -> Weights | None:
+        """A copy, since the trainer frees the weights that it is given."""
+        return {name: weight.copy() for name, weight in start.items()} if self.kl else None
 
 
 def grpo_step(
@@ -26,19 +69,23 @@ def grpo_step(
     """Updates once for every `mini_batch` groups. `rewards` is [groups, group size].
 
     Each host gives its own groups, for the same number of updates. The metrics are of them all.
-    `weights` scale each group's advantages. Dr. GRPO (Liu et al., arXiv 2503.20783) doesn't divide them by
+    `weights` scale each group's advantages, and a response's own, token by token, are added to them.
+    Dr. GRPO (Liu et al., arXiv 2503.20783) doesn't divide them by
     their deviation, and averages the loss as if every response had `dr_grpo_tokens`.
     """
     advantages = group_advantages(rewards, divide=not dr_grpo_tokens) * np.reshape(weights, (-1, 1))
+    groups = [
+        [
+            replace(example, advantage=np.add(example.advantage, value))
+            for example, value in zip(group, values, strict=True)
+        ]
+        for group, values in zip(groups, advantages, strict=True)
+    ]
     updates, computed, trained = [], 0, 0
     for start in range(0, len(groups), mini_batch):
-        examples = [
-            replace(example, advantage=advantage)
-            for group, values in zip(groups[start : start + mini_batch], advantages[start:], strict=False)
-            for example, advantage in zip(group, values, strict=True)
-        ]
+        examples = [example for group in groups[start : start + mini_batch] for example in group]
         # Without a KL term, zero advantage means zero gradient. Such tokens still count in the average.
-        useful = [example for example in examples if example.advantage or reference]
+        useful = [example for example in examples if np.any(example.advantage) or reference]
         computed += sum(example.trained_tokens for example in useful)
         # The trainer's own old log-probabilities, not the sampler's, keep rounding out of the ratio.
         batches = [
@@ -54,7 +101,7 @@ def grpo_step(
     seen = hosts.total(
         groups=len(groups),
         reward=float(rewards.mean(axis=1).sum()),
-        no_signal=int((advantages == 0).all(axis=1).sum()),
+        no_signal=sum(not any(np.any(example.advantage) for example in group) for group in groups),
         surprise=-float(sum(np.sum(example.sampled_logprobs) for group in groups for example in group)),
         computed=computed,
         trained=trained,

@@ -20,7 +20,7 @@ from stepwiser_jax.training.trainer import Trainer
 Metrics = dict[str, Any]
 
 _LOG_SECONDS = 30
-_SHOWN = ("loss", "reward")
+_SHOWN = ("loss", "reward", "judge_score", "steps")
 
 
 class Validation(NamedTuple):
@@ -88,7 +88,7 @@ def train(
                     break
                 if time.monotonic() - logged_at >= _LOG_SECONDS:
                     logged_at = _write_log(folder, history)
-                advance(1, **{name: metrics[name] for name in _SHOWN if name in metrics})
+                advance(1, **{name: metrics[name] for name in _SHOWN if metrics.get(name) is not None})
     _write_log(folder, history)
     if hosts.total(stop=terminated.is_set())["stop"]:
         raise Preempted(f"{folder.stage} is saved at step {len(history)}; the same command resumes it")

@@ -1,83 +1,185 @@
 import json
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
-from stepwiser_jax.data.problems import TaskConfig, read_problem, read_problems, split_problems
-from stepwiser_jax.data.records import Record
+from stepwiser_jax.data.loading import TaskConfig, load_task
+from stepwiser_jax.data.problems import read_problems
 from stepwiser_jax.runtime.errors import UserError
-from stepwiser_jax.tasks.task import Problem
+from tests.processes import SMALL, folder, summary
 
-CONFIG = TaskConfig(data="unread", validation_share=0.2, test_share=0.2)
-ROWS = [{"problem": f"What is {n} plus zéro?\u2028", "answer": str(n)} for n in range(3)]
+ROWS = [{"problem": f"What is {n} plus zéro?", "answer": str(n)} for n in range(3)]
+
+
+def chat(*texts):
+    turns = [{"role": "assistant" if at % 2 else "user", "content": text} for at, text in enumerate(texts)]
+    return [{"role": "system", "content": "Be brief."}, *turns]
+
+
+@pytest.fixture
+def read(command, tmp_path):
+    def read(rows, *words):
+        (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        status, out, err = command("data", tmp_path / "rows.jsonl", *words)
+        return status, [json.loads(line) for line in out.splitlines()], err
+
+    return read
 
 
 @pytest.mark.parametrize(
-    ("fields", "answer", "solution"),
+    ("row", "answer", "solution"),
     [
-        ({"answer": 0}, "0", None),
-        ({"answer": 1e-7}, "0.0000001", None),
-        ({"solution": "\\boxed{2} or \\boxed{3}"}, "", "\\boxed{2} or \\boxed{3}"),
-        ({"final_answer": "x+1"}, "x+1", None),
-        ({"solution": "So \\boxed{\\frac{1}{2}}."}, "\\frac{1}{2}", "So \\boxed{\\frac{1}{2}}."),
+        ({"question": "Q A", "answer": 0}, "0", None),
+        ({"question": "Q A", "answer": 18.0}, "18", None),
+        ({"question": "Q A", "answer": 1e-7}, "0.0000001", None),
+        ({"question": "Q A", "answer": ["x+1"]}, "x+1", None),
+        ({"question": "Q A", "answer": "$\\boxed{4}$"}, "4", None),
+        ({"question": "Q A", "answer": "So \\boxed{4}."}, "4", "So \\boxed{4}."),
+        ({" Problem ": "Q A", "Final Answer": "x"}, "x", None),
         (
-            {"answer": "2*600 = <<2*600=1200>>1200\n#### 1,200"},
+            {"problem": "Q A", "solution": "#### Step\n\\boxed{\\frac{1}{2}}"},
+            "\\frac{1}{2}",
+            "#### Step\n\\boxed{\\frac{1}{2}}",
+        ),
+        (
+            {"question": "Q A", "answer": "2*600 = <<2*600=1200>>1200\n#### 1,200"},
             "1200",
             "2*600 = 1200\nThe answer is \\boxed{1200}.",
         ),
+        ({"Body": "Q", "Question": "A", "Answer": 51.0}, "51", None),
+        ({"messages": chat("Q A", "\\boxed{2}")}, "2", "\\boxed{2}"),
+        ({"messages": chat("Q A", "Add.\n#### 2")}, "2", "Add.\nThe answer is \\boxed{2}."),
+        ({"prompt": chat("Q A"), "ground_truth": 2, "response": "\\boxed{3}"}, "2", None),
+        (
+            {"problem": "Q A", "steps": ["x", "\\boxed{2}"], "label": 0, "final_answer_correct": True},
+            "2",
+            None,
+        ),
     ],
 )
-def test_answers_and_solutions_are_found(fields, answer, solution):
-    assert read_problem(Record({"question": "Q"} | fields, "here")) == Problem("Q", answer, solution)
+def test_the_usual_shapes_are_recognised(read, row, answer, solution):
+    assert read([row])[1] == [
+        {"id": 0, "problem": "Q A", "answer": answer, "solution": solution, "split": "train"}
+    ]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_formats_read_alike(tmp_path, encoding):
-    lines = "\r\n\r\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)
-    (tmp_path / "a.jsonl").write_bytes(lines.encode(encoding))
-    (tmp_path / "b.json").write_bytes(json.dumps(ROWS, indent=2).encode(encoding))
-    pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "c.parquet")
-    expected = [("train", Problem(row["problem"].strip(), row["answer"])) for row in ROWS]
-    assert list(read_problems(str(tmp_path))) == expected * 3
+def test_other_names_are_mapped_and_ambiguous_ones_are_listed(read):
+    row = {"instruction": "Add.", "input": "1 + 1", "reward": {"Truth": 2}, "target": 3}
+    status, _, err = read([row])
+    assert (status, "['instruction', 'input']" in err) == (2, True)
+    [found] = read([row], "--field", "problem=input", "--field", "answer=reward.Truth")[1]
+    assert (found["problem"], found["answer"]) == ("1 + 1", "2")
+    assert "no 'typo' field" in read([row], "--field", "problem=typo")[2]
+    assert "'answer' and 'final_answer' differ" in read([{"problem": "p", "answer": 1, "final_answer": 2}])[2]
+
+
+def test_every_dropped_row_is_counted_and_can_be_seen(read, tmp_path):
+    unusable = [
+        ("duplicate", {"problem": "What is 1  plus ze\u0301ro?", "answer": 1}),
+        ("no_problem", {"problem": None, "answer": 1}),
+        ("no_answer", {"problem": "a", "answer": "\\text{Proof}"}),
+        ("no_answer", {"problem": "b", "solution": "\\boxed{2} or \\boxed{3}"}),
+        ("no_answer", {"problem": "c", "answer": float("nan")}),
+        ("unverifiable", {"problem": "d", "answer": "\\text{all functions that are odd and bounded}"}),
+        ("unverifiable", {"problem": "e", "answer": "\frac{1}{2}"}),  # JSON's \f, from a lone backslash.
+        ("unverifiable", {"problem": "f", "answer": "02-Jan"}),
+        ("unverifiable", {"problem": "g", "answer": "\\sqrt{2"}),
+        ("proof", {"problem": "Let n be odd. Prove that n > 0.", "solution": "\\boxed{n > 0}"}),
+        (
+            "multiple_choice",
+            {"problem": "Which? (A) 1 (B) 2 (C) 3", "solution": "\\boxed{\\textbf{(B)}\\ 2}"},
+        ),
+        ("several_turns", {"messages": chat("h", "\\boxed{1}", "Sure?", "\\boxed{2}")}),
+        ("in_test_set", {"problem": "held out", "answer": 1}),
+    ]
+    (held_out := tmp_path / "test.json").write_text(json.dumps({"problem": "held  out", "steps": ["x"]}))
+    rows = [*ROWS, *(row for _, row in unusable)]
+    status, kept, err = read(rows, "--exclude", held_out)
+    assert (status, [row["id"] for row in kept], f"dropped {len(unusable)}:" in err) == (0, [0, 1, 2], True)
+    dropped = read(rows, "--exclude", held_out, "--dropped")[1]
+    assert [(row["reason"], row["place"].split()[-1]) for row in dropped] == [
+        (reason, str(line)) for line, (reason, _) in enumerate(unusable, 4)
+    ]
+    status, _, err = read([unusable[2][1]])
+    assert (status, "no usable problem" in err) == (2, True)
+
+
+def test_no_order_or_copy_moves_a_test_problem_into_training(tmp_path):
+    rows = [{"problem": f"Problem {n}", "answer": 1} for n in range(50)]
+    (tmp_path / "test").mkdir()
+    (tmp_path / "test/0.json").write_text(json.dumps({"problem": "Problem  7", "answer": 1}))
+    (tmp_path / "other").mkdir()
+    found = []
+    for order, source in (rows, tmp_path), (rows[::-1], tmp_path / "*/*.json"):
+        (tmp_path / "other/0.json").write_text(json.dumps(order))
+        found.append(load_task(TaskConfig(data=str(source), validation_share=0.2), 0))
+    assert found[0].splits == found[1].splits
+    assert (found[0].dropped, [problem.text for problem in found[0].splits["test"]]) == (
+        {"in_test_set": 1},
+        ["Problem  7"],
+    )
+    assert len(found[0].splits["train"]) + len(found[0].splits["validation"]) == 49
+
+
+def test_a_run_drops_its_benchmarks_problems_and_keeps_to_its_first_cleaning(command, tmp_path):
+    rows = [{"problem": f"Problem {n}", "answer": 1.0, "solution": "Add."} for n in range(99)]
+    (tmp_path / "rows.json").write_text(
+        json.dumps([*rows, {"problem": "Date", "answer": "02-Jan", "solution": "?"}])
+    )
+    (tmp_path / "items.json").write_text(json.dumps([{"problem": "Problem 5", "steps": ["x"], "label": 0}]))
+    run_dir = tmp_path / "run"
+
+    def segment(*words):
+        given = ["task.chains=null", f"task.data={tmp_path}/rows.json", f"run_dir={run_dir}", *words]
+        assert command("--config", SMALL, "--stages", "segment", *given)[0] == 0
+        return folder(run_dir, "segment").name
+
+    first = segment(f"evaluate.data={tmp_path}/items.json")
+    assert summary(run_dir)["segment"]["dropped_problems"] == {"in_test_set": 1, "unverifiable": 1}
+    dropped = [json.loads(line) for line in (run_dir / "dropped.jsonl").read_text().splitlines()]
+    assert [row["problem"] for row in dropped] == ["Problem 5", "Date"]
+    assert segment() == first
+    (run_dir / "pins.json").write_text(json.dumps({"version": 1, "sources": {}, "software": []}))
+    assert (
+        segment() == "22210e1015399341"
+    )  # What the first release, which pinned no benchmark, made of these rows.
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("name", "count", "dropped", "answer"),
     [
-        (b'{"problem": "a", "answer": 1}\n\n{"problem": oops}', "line 3: not valid JSON"),
-        (b'{"problem": "a", "answer": 1}\n{"text": "a"}', "line 2: has no 'problem' or 'question' field"),
-        (b'{"problem": "a", "answer": [1]}', "text or a number"),
-        (b'{"problem": "caf\xe9"}', "UTF-8"),
-        (b"[" * 100_000, "nested"),
-        (b"[1]", "row 1: expected an object"),
+        ("gsm8k/train.jsonl", 7473, 0, lambda row: row["answer"].split("#### ")[1].replace(",", "")),
+        ("gsm8k/test.jsonl", 1319, 0, lambda row: row["answer"].split("#### ")[1].replace(",", "")),
+        (
+            "gsm8k/example_model_solutions.jsonl",
+            1319,
+            0,
+            lambda row: row["ground_truth"].split("A: ")[-1].replace(",", ""),
+        ),
+        ("math/train.jsonl", 7496, 4, lambda row: row["final_answer"].strip()),
+        ("math500/test.jsonl", 500, 0, lambda row: row["answer"]),
+        ("svamp/SVAMP.json", 1000, 0, lambda row: str(int(row["Answer"]))),
+        ("mawps/train.jsonl", 1360, 0, lambda row: row["answer"]),
+        ("mawps/dev.jsonl", 370, 0, lambda row: row["answer"]),
+        ("qwen_math_cot/math_cot_100.jsonl", 100, 0, lambda row: row["answer"].strip()),
     ],
-    ids=range(6),
 )
-def test_a_bad_file_is_refused_with_its_place(tmp_path, content, message):
-    (tmp_path / "bad.jsonl").write_bytes(content)
-    with pytest.raises(UserError, match=message):
-        list(read_problems(str(tmp_path / "bad.jsonl")))
-
-
-def test_unusable_problems_are_counted_and_a_test_problem_is_never_trained_on():
-    given = [("train", Problem(f"Problem {n}", "1")) for n in range(50)]
-    given += [
-        ("train", Problem("A", "")),
-        ("train", Problem("B", "\\text{Proof}")),
-        ("test", Problem("Problem  7", "1")),
-    ]
-    splits, dropped = split_problems(given, CONFIG)
-    assert dropped == {"no_answer": 2, "duplicate": 1}
-    assert [problem.text for problem in splits["test"]] == ["Problem  7"]
-    assert len(splits["train"]) + len(splits["validation"]) == 49
-    assert split_problems(given[::-1], CONFIG)[0] == splits
-
-
-def test_a_folders_file_names_give_the_splits(data):
-    splits, dropped = split_problems(read_problems(str(data / "mawps")), CONFIG)
-    assert len(splits["validation"]) == 370
-    assert len(splits["train"]) + len(splits["test"]) + sum(dropped.values()) == 1360
+def test_public_files_give_their_counts_and_answers(command, data, name, count, dropped, answer):
+    text = (data / name).read_text()
+    rows = (
+        json.loads(text)
+        if name.endswith(".json")
+        else [json.loads(line) for line in text.split("\n") if line]
+    )
+    _, out, err = command("data", data / name)
+    skipped = (
+        [json.loads(line) for line in command("data", data / name, "--dropped")[1].splitlines()]
+        if dropped
+        else []
+    )
+    assert f"kept {count} problems; dropped {dropped}" in err
+    assert [row["id"] for row in skipped if row["reason"] == "no_answer"] == [2300, 2544][:dropped]
+    expected = [answer(row) for at, row in enumerate(rows) if at not in [each["id"] for each in skipped]]
+    assert [json.loads(line)["answer"] for line in out.splitlines()] == expected
 
 
 def test_the_gsm8k_builder_of_tensorflow_datasets_gives_what_its_files_do(data, tmp_path, monkeypatch):
@@ -86,9 +188,11 @@ def test_the_gsm8k_builder_of_tensorflow_datasets_gives_what_its_files_do(data, 
     files = {split: data / "gsm8k" / f"{split}.jsonl" for split in ("train", "test")}
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
     monkeypatch.setattr(tfds.download.DownloadManager, "download_and_extract", lambda self, urls: files)
-    built = list(read_problems("tfds:gsm8k"))
+    built = [posed[:2] for posed in read_problems("tfds:gsm8k")]
     assert len(built) == 7473 + 1319
-    assert set(built) == {(split, p) for split, file in files.items() for _, p in read_problems(str(file))}
+    assert set(built) == {
+        (split, p.problem) for split, file in files.items() for p in read_problems(str(file))
+    }
     assert all(problem.answer.lstrip("-").isdigit() and "<<" not in problem.solution for _, problem in built)
 
 

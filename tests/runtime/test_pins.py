@@ -4,7 +4,7 @@ import logging
 from etils import epath
 from huggingface_hub import constants
 
-from stepwiser_jax.data.records import find_files
+from stepwiser_jax.data.sources import find_files
 from stepwiser_jax.runtime import pins
 
 

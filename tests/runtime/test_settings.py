@@ -31,6 +31,15 @@ def test_configs_extend_one_another_and_overrides_come_last(tmp_path):
     assert config.prompts.policy == "{{ problem }}: a=b"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_config_and_its_template_read_alike_however_they_were_saved(tmp_path, encoding):
+    (tmp_path / "mine.jinja").write_bytes("Résous,\r\n{{ problem }}".encode(encoding))
+    text = f"extends: demo\r\nrun_dir: café\r\nprompts: {{policy: {tmp_path}/mine.jinja}}"
+    (tmp_path / "mine.yaml").write_bytes(text.encode(encoding))
+    config = load_settings(Config, str(tmp_path / "mine.yaml"))
+    assert (config.run_dir, config.prompts.policy) == ("café", "Résous,\n{{ problem }}")
+
+
 def test_a_template_can_come_from_a_file(tmp_path):
     (tmp_path / "mine.jinja").write_text("Solve {{ problem }}")
     assert (
@@ -72,8 +81,12 @@ def test_a_mistake_is_refused_with_its_key(override, message):
         ("extends: dmeo", "packaged config .*demo"),
         ("seed: 1\nseed: 2", "duplicate key"),
         ("- a", "keys and values"),
+        ("sft:\n\tsteps: 2", "only spaces where this has a tab"),
+        ("seed: 2026-13-45", "impossible date"),
+        ("[" * 5000, "nested too deeply"),
         ("extends: demo\nsft: {steps: true}", "steps can't be true"),
     ],
+    ids=lambda text: text[:20],
 )
 def test_a_bad_file_is_refused(tmp_path, text, message):
     (tmp_path / "mine.yaml").write_text(text)

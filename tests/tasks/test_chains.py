@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from stepwiser_jax.data.problems import TaskConfig, load_task
+from stepwiser_jax.data.loading import TaskConfig, load_task
 from stepwiser_jax.method.verdicts import parse_verdict
 
 

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from stepwiser_jax.data.problems import TaskConfig, load_task
+from stepwiser_jax.data.loading import TaskConfig, load_task
 from stepwiser_jax.method.chunks import segment
 from stepwiser_jax.method.verdicts import parse_verdict
 from stepwiser_jax.runtime.errors import UserError
@@ -21,24 +21,24 @@ def load(custom, seed=0, **options):
 def test_the_harder_tasks_answers_and_gold_steps_agree_with_python():
     task, seen = load(STORIES, problems="600", tests="50"), set()
     for problem in task.splits["train"]:
-        start, *events = problem.text.rstrip(".").split(". ")
+        start, *events = problem.text.splitlines()
         value, gold = WORDS[start.split()[-1]], {}
         for name, verb, number in map(str.split, events):
             sum_ = f"{value}{WORDS[verb]}{WORDS[number]}"
             gold[name] = f"{sum_}={(value := eval(sum_) % 7)}"
         assert problem.answer == str(value)
         chunks = segment(problem.solution)
-        said = [re.sub(r"Next:|\\boxed|[{}\s]", "", chunk).split(":") for chunk in chunks]
-        error = next((at for at, (name, sum_) in enumerate(said) if gold[name] != sum_), -1)
-        repeats = [at for at in range(1, len(said) if error < 0 else error) if said[at] == said[at - 1]]
+        names, sums = zip(*(re.sub(r"\\boxed|[{}\s]", "", chunk).split(":") for chunk in chunks), strict=True)
+        error = next((at for at, name in enumerate(names) if gold.get(name, sums[at]) != sums[at]), -1)
+        repeats = [at for at, name in enumerate(names) if name == "Again" and sums[at] == sums[at - 1]]
         assert (task.first_error(problem.text, chunks), task.neutral_steps(problem.text, chunks)) == (
             error,
             repeats,
         )
         seen.add((error >= 0, task.check(problem.answer, problem.solution).correct, bool(repeats)))
     assert {(True, True, False), (False, True, True), (True, False, False)} <= seen
-    longer = [problem.text.count(".") for problem in task.splits["test"] if problem.subset == "longer"]
-    assert min(longer) > max(problem.text.count(".") for problem in task.splits["train"])
+    longer = [problem.text.count("\n") for problem in task.splits["test"] if problem.subset == "longer"]
+    assert min(longer) > max(problem.text.count("\n") for problem in task.splits["train"])
     assert load(STORIES, 1, problems=99, tests=50).splits["test"] == task.splits["test"]
 
 

@@ -3,8 +3,11 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from fractions import Fraction
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from stepwiser_jax.tasks.maths import Maths
 
@@ -34,6 +37,18 @@ def maths():
         ("x-1>0", "\\boxed{x>1}", "correct"),
         ("x=0.0000001", "\\boxed{x=0.0000002}", "incorrect"),
         ("18", "\\boxed{18.0}", "correct"),
+        ("12", "\\boxed{12} no wait, \\boxed{7}", "incorrect"),
+        ("1200", "\\boxed{1,200.00}", "correct"),
+        ("0.5", "\\boxed{0.50001}", "incorrect"),
+        ("\\frac{1}{2^{99}}", "\\boxed{\\frac{1}{2^{98}}}", "incorrect"),
+        ("\\frac{1}{2004!}", "\\boxed{\\frac{1}{2006!}}", "incorrect"),
+        ("10^{20}", "\\boxed{10^{20}+1}", "incorrect"),
+        ("1.6 \\times 10^{-19}", "\\boxed{3.2 \\times 10^{-19}}", "incorrect"),
+        ("1.6 \\times 10^{-19}", "\\boxed{16 \\cdot 10^{-20}}", "correct"),
+        ("3^{-60} x", "\\boxed{3^{-61} x}", "incorrect"),
+        ("0.0000001", "The answer is 0.0000002", "incorrect"),
+        ("0.75", "The answer is 3/4", "correct"),
+        ("1024", "The answer is 2^10", "correct"),
         ("1000", "\\boxed{\\$1,000}", "correct"),
         ("0", "\\boxed{0}", "correct"),
         ("x^2+2x+1", "\\boxed{(x+1)^2}", "correct"),
@@ -59,13 +74,103 @@ def test_a_tower_of_powers_is_given_up_and_shifts_no_other_result():
     assert statuses == ["incorrect"] * 3 + ["timed_out", "incorrect", "correct"] + ["incorrect"] * 6
 
 
-def test_grades_agree_with_the_published_ones(maths, data):
-    rows = [json.loads(line) for line in (data / "qwen_math_cot/math_cot_100.jsonl").read_text().splitlines()]
+@pytest.fixture
+def grade(command, tmp_path):
+    def grade(rows):
+        (tmp_path / "rows.json").write_text(json.dumps(rows))
+        status, out, err = command("grade", tmp_path / "rows.json")
+        assert status == 0, err
+        return [json.loads(line) for line in out.splitlines()]
+
+    return grade
+
+
+def test_the_command_tells_each_status_and_keeps_what_it_extracted(grade):
+    rows = [
+        {"id": "a", "answer": 0, "response": "<chunk>\\boxed{0.0}</chunk>"},
+        {"answer": "Add.\n#### 1,200", "response": 7},
+        {"answer": 1, "response": None},
+        {"answer": 1, "response": "\\boxed{1}", "finish_reason": "length"},
+        {"answer": "", "response": "\\boxed{1}"},
+    ]
+    assert [tuple(row.values()) for row in grade(rows)] == [
+        ("a", True, "0.0", "correct"),
+        (1, False, "7", "incorrect"),
+        (2, False, None, "no_answer"),
+        (3, False, None, "truncated"),
+        (4, None, None, "no_reference"),
+    ]
+
+
+def public(data, name):
+    return [json.loads(line) for line in (data / name).read_text().split("\n") if line]
+
+
+def agreements(grade, cases):
+    found = grade([{"answer": answer, "response": response} for answer, response, _ in cases])
+    return sum(row["correct"] == published for row, (*_, published) in zip(found, cases, strict=True)), len(
+        cases
+    )
+
+
+def test_grades_agree_with_the_published_ones(grade, data):
+    rows = public(data, "qwen_math_cot/math_cot_100.jsonl")
     cases = [(row["gt"], *pair) for row in rows for pair in zip(row["response"], row["score"], strict=True)]
-    assert len(cases) == 800
-    assert sum(maths.check(answer, response).correct == score for answer, response, score in cases) >= 799
+    assert agreements(grade, cases) in ((799, 800), (800, 800))
+    cases = [(row["answer"], row["solution"], True) for row in public(data, "math500/test.jsonl")]
+    assert agreements(grade, cases) == (500, 500)
+    rows = public(data, "gsm8k/example_model_solutions.jsonl")
+    cases = [
+        (row["ground_truth"], each["solution"], each["is_correct"])
+        for row in rows
+        for each in row.values()
+        if isinstance(each, dict)
+    ]
+    assert agreements(grade, cases) == (5276, 5276)
 
 
-def test_the_checker_and_the_help_do_not_load_jax():
-    code = "import sys, stepwiser_jax.main, stepwiser_jax.tasks.verify; sys.exit('jax' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+@given(st.fractions(-1000, 1000, max_denominator=1000), st.integers(-2, 2), st.integers(0, 40))
+def test_fractions_of_any_size_are_graded_as_exact_arithmetic_has_it(maths, value, off, power):
+    def written(number):
+        return f"\\frac{{{number.numerator}}}{{{number.denominator}}}"
+
+    response = f"\\boxed{{1}}, or rather \\boxed{{{written(value + off)} \\cdot 10^{{-{power}}}}}"
+    assert maths.check(written(value / Fraction(10) ** power), response).correct == (off == 0)
+
+
+PIECES = st.sampled_from(
+    ["\\boxed{", "}", "{", "\\frac", "\\sqrt", "^", "$", "1", "0.5", "x", ",", "=", "(", ")", "\\text{", "%"]
+)
+LATEX = st.lists(PIECES | st.text(max_size=2), max_size=8).map("".join)
+
+
+@given(LATEX, LATEX)
+def test_no_text_crashes_the_checker(maths, answer, response):
+    for text in response, f"\\boxed{{{response}}}":
+        assert maths.check(answer, text).status in ("correct", "incorrect", "no_answer")
+
+
+WATCHED = """
+import sys
+from stepwiser_jax.tasks import verify
+verify.forbid_eval()
+seen = []
+sys.addaudithook(lambda event, arguments: event == "compile" and seen.append(str(arguments[0])))
+grades = [verify.compare("4242.5", text, boxed).status for text, boxed in [("4242.50", True), ("It is 8485/2", False)]]
+print(grades, [code for code in seen if "4242" in code or "8485" in code])
+"""
+
+
+def test_no_answer_is_ever_compiled_as_python():
+    done = subprocess.run([sys.executable, "-c", WATCHED], capture_output=True, text=True)
+    assert done.stdout == "['correct', 'correct'] []\n", done.stderr
+
+
+def test_the_checker_the_readers_and_the_help_do_not_load_jax():
+    modules = "stepwiser_jax.main, stepwiser_jax.tasks.verify, stepwiser_jax.commands.data"
+    assert (
+        subprocess.run(
+            [sys.executable, "-c", f"import sys, {modules}; sys.exit('jax' in sys.modules)"]
+        ).returncode
+        == 0
+    )

@@ -1,4 +1,4 @@
-"""What each command does. Results go to stdout."""
+"""The commands that judge solutions, and score or compare judges."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -6,8 +6,6 @@ from typing import Any
 
 from etils import epath
 
-from stepwiser_jax import pipeline
-from stepwiser_jax.config import Config
 from stepwiser_jax.data.predictions import (
     Truth,
     from_judgments,
@@ -16,51 +14,23 @@ from stepwiser_jax.data.predictions import (
     save_predictions,
 )
 from stepwiser_jax.data.solutions import Solution, read_items, read_solutions
-from stepwiser_jax.judging.judge import SHARD, judge_solutions, votes_fault
+from stepwiser_jax.judging.judge import SHARD, judge_solutions, scores_of, votes_fault
 from stepwiser_jax.judging.loading import load_step_judge
 from stepwiser_jax.judging.scoring import compare_predictions, score
-from stepwiser_jax.method.paths import path_scores
-from stepwiser_jax.planning import check as preflight
-from stepwiser_jax.planning import plan as planning
-from stepwiser_jax.report.text import describe_comparison, describe_plan, describe_run, describe_scores
-from stepwiser_jax.runtime import hosts
+from stepwiser_jax.report.text import describe_comparison, describe_scores
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.process import tune_process
 from stepwiser_jax.runtime.progress import progress
-from stepwiser_jax.runtime.settings import load_settings
+from stepwiser_jax.runtime.runs import borrow, is_run
 from stepwiser_jax.runtime.store import Row, write_text
 from stepwiser_jax.stages.evaluate import PREDICTIONS
-from stepwiser_jax.stages.reuse import borrow, problems_seen
+from stepwiser_jax.stages.reuse import problems_seen
 
 
-def run(config: str, stages: str | None, overrides: list[str]) -> None:
-    chosen = (
-        [] if stages is None else [f"stages={json.dumps([stage.strip() for stage in stages.split(',')])}"]
-    )
-    settings = load_settings(Config, config, overrides + chosen)
-    hosts.connect()
-    tune_process()
-    finished = pipeline.run(settings)
-    hosts.on_first(lambda: print(describe_run(finished)))
-
-
-def plan(config: str, overrides: list[str], topology: str, as_json: bool) -> None:
-    report = planning.plan(load_settings(Config, config, overrides), topology)
-    print(json.dumps(report) if as_json else describe_plan(report))
-
-
-def check(config: str, overrides: list[str]) -> None:
-    settings = load_settings(Config, config, overrides)
-    hosts.connect()
-    tune_process()
-    preflight.check(settings, lambda line: hosts.on_first(lambda: print(line, flush=True)))
-
-
-def judge(judge: str, file: str, paths: bool, **asking: Any) -> None:
-    for row in _judge(judge, read_solutions(file), stop_at_error=False, **asking):
+def judge(judge: str, file: str, paths: bool, fields: list[tuple[str, str]], **asking: Any) -> None:
+    for row in judge_rows(judge, read_solutions(file, dict(fields)), stop_at_error=False, **asking):
         if paths:
-            ratings, scores = ([step[key] for step in row["steps"]] for key in ("verdict", "score"))
-            row["path"] = None if row["status"] == "too_long" else path_scores(ratings, scores)
+            row["path"] = None if row["status"] == "too_long" else scores_of(row)
         print(json.dumps(row, default=str), flush=True)
 
 
@@ -83,10 +53,10 @@ def evaluate(
             raise UserError("--save, --votes, --template, --force-verdict and --max-tokens need --judge")
         seen, said = _seen(trained_on), read_predictions(predictions, items)
     else:
-        seen = _seen([*trained_on, *([judge] if judge and _is_run(judge) else [])])
+        seen = _seen([*trained_on, *([judge] if judge and is_run(judge) else [])])
         if save:
             _reserve(epath.Path(save).expanduser())
-        rows = list(_judge(judge or "", items, stop_at_error=True, **asking))
+        rows = list(judge_rows(judge or "", items, stop_at_error=True, **asking))
         if save:
             save_predictions(epath.Path(save).expanduser(), items, rows)
         said = from_judgments(rows)
@@ -95,7 +65,7 @@ def evaluate(
 
 
 def compare(first: str, second: str, data: str | None, as_json: bool) -> None:
-    files = [_saved_by(each) if _is_run(each) else each for each in (first, second)]
+    files = [_saved_by(each) if is_run(each) else each for each in (first, second)]
     items = read_items(data) if data else []
     truths = {item.id: Truth(item.subset, item.label) for item in items}
     if not data:
@@ -115,10 +85,6 @@ def _saved_by(run_dir: str) -> str:
     return str(path)
 
 
-def _is_run(source: str) -> bool:
-    return (epath.Path(source).expanduser() / "run.json").exists()
-
-
 def _seen(sources: list[str]) -> set[str] | None:
     return set().union(*map(problems_seen, sources)) if sources else None
 
@@ -131,7 +97,7 @@ def _reserve(path: epath.Path) -> None:
     path.unlink()
 
 
-def _judge(
+def judge_rows(
     source: str,
     solutions: Sequence[Solution],
     stop_at_error: bool,

@@ -1,0 +1,272 @@
+"""Each command's arguments. Nothing slow is imported here, so that --help answers at once."""
+
+import argparse
+import math
+from argparse import ArgumentParser
+from collections.abc import Callable
+from importlib import metadata
+from typing import NamedTuple, get_args
+
+from stepwiser_jax.method.paths import PathScore
+from stepwiser_jax.tasks.maths import CHECK_SECONDS
+
+_JUDGE = "a run directory, an export or other model folder, or a Hub id"
+
+
+class Command(NamedTuple):
+    module: str
+    """In `commands`. Its function has the command's name, and takes the arguments."""
+    purpose: str
+    example: str
+    add_arguments: Callable[[ArgumentParser], None]
+
+
+def parser_of(name: str) -> ArgumentParser:
+    command = COMMANDS[name]
+    others = "".join(f"  {other:<10}{each.purpose}\n" for other, each in COMMANDS.items() if other != "run")
+    parser = ArgumentParser(
+        prog="stepwiser" if name == "run" else f"stepwiser {name}",
+        description=command.purpose,
+        epilog=(f"commands, each with its own --help:\n{others}\n" if name == "run" else "")
+        + "examples:\n"
+        + "".join(f"  stepwiser {line}\n" for line in command.example.splitlines()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    command.add_arguments(parser)
+    return parser
+
+
+def _run(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--version", action="version", version=f"stepwiser-jax {metadata.version('stepwiser-jax')}"
+    )
+    _config(parser)
+    parser.add_argument("--stages", help="run only these, separated by commas")
+
+
+def _plan(parser: ArgumentParser) -> None:
+    _config(parser)
+    parser.add_argument("--topology", required=True, help="such as v5e-64, v6e-16 or v5p-32")
+    _json(parser)
+
+
+def _judge(parser: ArgumentParser) -> None:
+    parser.add_argument("--judge", required=True, help=_JUDGE)
+    parser.add_argument("--paths", action="store_true", help="add each solution's path scores")
+    parser.add_argument("file", help="rows with `problem`, and `steps` or a `solution` to split")
+    _fields(parser, "problem", "steps", "solution")
+    _asking(parser)
+
+
+def _evaluate(parser: ArgumentParser) -> None:
+    parser.add_argument("--data", required=True, help="a ProcessBench file, or a folder of subsets")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--judge", help=_JUDGE)
+    source.add_argument("--predictions", help="rows with `id`, and `first_error` or `step_scores`")
+    parser.add_argument("--save", metavar="FILE", help="write each item's judgment here, as JSON Lines")
+    parser.add_argument(
+        "--trained-on",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="a data set or a run whose problems are looked for among the items; can be repeated",
+    )
+    _json(parser)
+    _asking(parser)
+
+
+def _compare(parser: ArgumentParser) -> None:
+    for name in ("first", "second"):
+        parser.add_argument(name, help="a file of predictions, or a run that has finished evaluate")
+    parser.add_argument("--data", help="the benchmark, if the predictions don't hold its labels")
+    _json(parser)
+
+
+def _solve(parser: ArgumentParser) -> None:
+    parser.add_argument("problem", nargs="?", help="its text")
+    parser.add_argument("--file", help="problems, in place of one; any that have an answer are graded")
+    parser.add_argument("--judge", help=_JUDGE)
+    parser.add_argument("--policy", help="likewise, or RUN_DIR/STAGE; by default, that of the judge's run")
+    parser.add_argument(
+        "--method", help="chunk_reset (the default), beam, best_of_n, weighted_vote, majority or plain"
+    )
+    parser.add_argument(
+        "--size", type=count, help="attempts at a chunk, candidates at a step, or whole solutions; 5"
+    )
+    parser.add_argument("--path-score", choices=get_args(PathScore), help="what ranks paths; min")
+    parser.add_argument("--temperature", type=temperature, help="the policy's; 1")
+    parser.add_argument("--max-tokens", type=count, help="of a solution; 2048")
+    parser.add_argument("--seed", type=int)
+    parser.add_argument("--quiet", action="store_true", help="don't show chunks being accepted and rejected")
+
+
+def _select(parser: ArgumentParser) -> None:
+    parser.add_argument("--judge", required=True, help=_JUDGE)
+    parser.add_argument("file", help="rows as for `judge`; those that pose the same problem compete")
+    parser.add_argument("--by", choices=get_args(PathScore), default="mean", help="the path score; mean")
+    parser.add_argument("--top", type=count, help="keep this many solutions of each problem")
+    parser.add_argument("--min-score", type=number, help="keep those that score at least this")
+    parser.add_argument("--correct", action="store_true", help="keep those that reach the row's `answer`")
+    parser.add_argument(
+        "--chat", action="store_true", help="print `messages` in place of the row's own fields"
+    )
+    _asking(parser)
+
+
+def _export(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "run_dir", help="for its judge; RUN_DIR/sft, RUN_DIR/select or RUN_DIR/train_policy for a policy"
+    )
+    parser.add_argument("out", help="a new folder")
+    parser.add_argument(
+        "--dtype", choices=["float32", "bfloat16"], default="float32", help="of the weights; float32"
+    )
+
+
+def _data(parser: ArgumentParser) -> None:
+    parser.add_argument("file", help="or a folder, a glob, hf:owner/name[/path] or tfds:NAME")
+    parser.add_argument(
+        "--exclude",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="a test set whose problems are dropped; can be repeated",
+    )
+    parser.add_argument(
+        "--dropped",
+        action="store_true",
+        help="print the dropped rows, with the reasons, in place of the rest",
+    )
+    _fields(parser, "problem", "answer", "solution")
+
+
+def _grade(parser: ArgumentParser) -> None:
+    parser.add_argument("file", help="rows with `answer` and `response`")
+    parser.add_argument("--seconds", type=count, default=CHECK_SECONDS, help="for one answer; %(default)g")
+    _fields(parser, "answer", "response")
+
+
+def _fields(parser: ArgumentParser, *names: str) -> None:
+    def field(text: str) -> tuple[str, str]:
+        ours, _, theirs = text.partition("=")
+        if ours not in names or not theirs:
+            raise argparse.ArgumentTypeError(
+                f"must look like {' or '.join(f'{name}=NAME' for name in names)}"
+            )
+        return ours, theirs
+
+    about = f"the file's own name for {', '.join(names)}; can be repeated"
+    parser.add_argument(
+        "--field",
+        dest="fields",
+        type=field,
+        action="append",
+        default=[],
+        metavar=f"{names[0]}=NAME",
+        help=about,
+    )
+
+
+def _config(parser: ArgumentParser) -> None:
+    parser.add_argument("--config", required=True, help="a YAML file, or a packaged config such as demo")
+    parser.add_argument(
+        "overrides", nargs="*", default=[], metavar="key.sub=value", help="changes to the config"
+    )
+
+
+def _json(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", dest="as_json", action="store_true", help="print one JSON object")
+
+
+def _asking(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("how the judge is asked")
+    group.add_argument("--temperature", type=temperature, default=0.0, help="0, greedy, by default")
+    group.add_argument("--seed", type=int, default=0, help="for a temperature above 0")
+    group.add_argument(
+        "--votes", type=count, default=1, help="judge each step this often, and take the majority"
+    )
+    group.add_argument("--template", help="your own prompt: a .jinja file, or its text")
+    group.add_argument("--force-verdict", action="store_true", help="open the verdict's box for the model")
+    group.add_argument("--max-tokens", type=count, help="of one reply")
+
+
+def number(text: str) -> float:
+    if not math.isfinite(float(text)):
+        raise argparse.ArgumentTypeError("must be finite")
+    return float(text)
+
+
+def temperature(text: str) -> float:
+    if number(text) < 0:
+        raise argparse.ArgumentTypeError("must be 0 or more")
+    return float(text)
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return int(text)
+
+
+COMMANDS = {
+    "run": Command(
+        "run",
+        "Train and use step-level judges. Runs a config's stages in order, resuming finished work.",
+        "--config demo\n--config demo --stages label,train_judge label.rule=abs_q\n"
+        "judge --judge runs/demo solutions.jsonl",
+        _run,
+    ),
+    "judge": Command(
+        "judge",
+        "Judge every step of each solution, and print JSON Lines.",
+        "judge --judge runs/demo solutions.jsonl",
+        _judge,
+    ),
+    "evaluate": Command(
+        "judge",
+        "Score a judge, or its predictions, by ProcessBench's metric.",
+        "evaluate --data processbench/ --judge runs/demo",
+        _evaluate,
+    ),
+    "compare": Command(
+        "judge",
+        "Give two judges' difference in F1, with its paired interval.",
+        "compare runs/first runs/second",
+        _compare,
+    ),
+    "solve": Command(
+        "solve",
+        "Solve problems with a judge's guidance, and watch the search.",
+        "solve --judge runs/demo '3+4*2'",
+        _solve,
+    ),
+    "select": Command(
+        "select",
+        "Rank or filter your solutions by a judge's scores.",
+        "select --judge runs/demo solutions.jsonl --top 1 --chat",
+        _select,
+    ),
+    "export": Command(
+        "export", "Write a judge or a policy as a Hugging Face folder.", "export runs/demo my-judge", _export
+    ),
+    "data": Command(
+        "data",
+        "Show how a problem file is read, and what is dropped.",
+        "data problems.csv\ndata problems.csv --field problem=Task --dropped",
+        _data,
+    ),
+    "grade": Command("data", "Check each response's final answer.", "grade responses.jsonl", _grade),
+    "plan": Command(
+        "run",
+        "Compile a config for an absent TPU slice: will it fit, and at what cost?",
+        "plan --config qwen2.5_7b --topology v5e-64",
+        _plan,
+    ),
+    "check": Command(
+        "run",
+        "Try the devices, storage, data and model that a config needs.",
+        "check --config qwen2.5_7b run_dir=gs://bucket/run",
+        _config,
+    ),
+}

@@ -1,0 +1,52 @@
+"""The `solve` command."""
+
+import json
+import sys
+from contextlib import closing
+from typing import Any
+
+from stepwiser_jax.data.problems import read_questions
+from stepwiser_jax.data.records import clean
+from stepwiser_jax.judging.loading import load_step_judge
+from stepwiser_jax.report.trace import Watcher
+from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.process import tune_process
+from stepwiser_jax.runtime.progress import log
+from stepwiser_jax.runtime.runs import is_run
+from stepwiser_jax.runtime.settings import validate
+from stepwiser_jax.search import solving
+from stepwiser_jax.search.methods import UNGUIDED
+from stepwiser_jax.search.policy import load_policy
+from stepwiser_jax.tasks.maths import Maths
+from stepwiser_jax.tasks.task import Problem
+
+
+def solve(
+    problem: str | None, file: str | None, policy: str | None, judge: str | None, quiet: bool, **settings: Any
+) -> None:
+    config = validate(
+        solving.SolveConfig, {name: value for name, value in settings.items() if value is not None}
+    )
+    if bool(problem and problem.strip()) == bool(file):
+        raise UserError("give either the text of one problem, or --file")
+    if not (policy := policy or (judge if judge and is_run(judge) else None)):
+        raise UserError("give --policy, unless --judge is a run directory, whose own policy is then used")
+    if not judge and config.method not in UNGUIDED:
+        raise UserError(f"{config.method} needs --judge")
+    posed = read_questions(file) if file else [(0, Problem(clean(problem or ""), ""))]
+    tune_process()
+    writer = load_policy(policy, config.max_tokens)
+    guide = load_step_judge(judge) if judge and config.method not in UNGUIDED else None
+    watch = None if quiet else Watcher(lambda line: print(line, file=sys.stderr, flush=True))
+    results, grades = solving.solve(config, writer, guide, [each.text for _, each in posed], watch), []
+    with closing(Maths({}, {})) as task:
+        for (key, each), result in zip(posed, results, strict=True):
+            row = {"id": key, "problem": each.text, **result}
+            if each.answer:
+                row["correct"] = task.grade(
+                    each.answer, result["solution"], result["status"] == "truncated"
+                ).correct
+                grades.append(row["correct"])
+            print(json.dumps(row, default=str), flush=True)
+    if grades:
+        log.info(f"{sum(grades)} of {len(grades)} answers are correct")

@@ -1,0 +1,105 @@
+"""Finds the files that a source names, and the split that each belongs to."""
+
+import glob
+import re
+from collections.abc import Iterator
+
+from etils import epath
+
+from stepwiser_jax.data.records import Record, Renames, format_of, read_records, stem_of
+from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.tasks.task import HELD_OUT_FIRST, Split
+
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+
+_SPLIT_NAMES: dict[str, Split] = {
+    "test": "test",
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+}
+_NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+
+
+def read_source(source: str, renames: Renames | None = None) -> Iterator[Record]:
+    return (record for _, record in read_named(source, renames))
+
+
+def read_named(source: str, renames: Renames | None = None) -> Iterator[tuple[str, Record]]:
+    """Each row with its file's name. A source with no row is refused."""
+    empty = True
+    for file in find_files(source):
+        for record in read_records(file, renames):
+            empty = False
+            yield stem_of(file), record
+    if empty:
+        raise UserError(f"{source} has no rows")
+
+
+def read_splits(source: str, renames: Renames | None = None) -> Iterator[tuple[Split, Record]]:
+    """The most held-out split comes first. Among several files, what differs in their paths gives their splits."""
+    if source.startswith("tfds:"):
+        from stepwiser_jax.data.tfds import read_tfds  # Slow to import, and most runs don't need it.
+
+        yield from read_tfds(source.removeprefix("tfds:"), renames)
+        return
+    files = find_files(source)
+    shared = sum(len(set(parts)) == 1 for parts in zip(*(file.parts[:-1] for file in files), strict=False))
+    splits = {
+        file: _split_of([stem_of(file), *file.parts[shared:-1]]) if len(files) > 1 else "train"
+        for file in files
+    }
+    for file in sorted(files, key=lambda file: HELD_OUT_FIRST.index(splits[file])):
+        yield from ((splits[file], record) for record in read_records(file, renames))
+
+
+def find_files(source: str) -> list[epath.Path]:
+    """At a file, a folder, a glob, or `hf:owner/name[@revision][/path]` on the Hub."""
+    path = _from_hub(source) if source.startswith("hf:") else epath.Path(source).expanduser()
+    if path.exists():
+        matches = [path]
+    elif "://" in source:
+        matches = list(path.parent.glob(path.name))
+    else:
+        matches = list(map(epath.Path, glob.glob(str(path), recursive=True)))
+    if not matches:
+        raise UserError(f"{source} doesn't exist")
+    files = {file for match in matches for file in (_in_folder(match) if match.is_dir() else [match])}
+    if not (files := files if matches == [path] else set(filter(_is_data, files))):
+        raise UserError(f"{source} holds no {', '.join(SUFFIXES)} file")
+    return sorted(files)
+
+
+def _in_folder(folder: epath.Path) -> list[epath.Path]:
+    """Its data files; if it has none, those of its folders."""
+    entries = [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
+    return list(filter(_is_data, entries)) or [
+        file for entry in entries if entry.is_dir() for file in _in_folder(entry)
+    ]
+
+
+def _is_data(path: epath.Path) -> bool:
+    return format_of(path) in SUFFIXES and path.name not in _NOT_DATA and not path.is_dir()
+
+
+def _split_of(names: list[str]) -> Split:
+    words = re.findall("[a-z]+", " ".join(names).lower())
+    return next((_SPLIT_NAMES[word] for word in words if word in _SPLIT_NAMES), "train")
+
+
+def _from_hub(source: str) -> epath.Path:
+    from stepwiser_jax.runtime.pins import (
+        download,  # Local files need neither the Hub's client nor the store.
+    )
+
+    owner, name, inside, *_ = [*source.removeprefix("hf:").split("/", 2), "", ""]
+    name, _, revision = name.partition("@")
+    try:
+        folder = download(
+            f"{owner}/{name}", "dataset", revision or None, [inside, f"{inside}/*"] if inside else None
+        )
+    except Exception as error:  # The client's errors share no base class.
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"can't fetch {source} ({reason}).\n"
+            "Check the name and the network, or give a local path; a gated data set needs `hf auth login`."
+        ) from None
+    return epath.Path(folder) / inside

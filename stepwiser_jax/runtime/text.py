@@ -1,0 +1,82 @@
+"""Opens a user's file as text, however it was saved."""
+
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TextIO
+
+import chardet
+from etils import epath
+
+from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.progress import log
+
+_HEAD_BYTES = 2**20
+"""The encoding is told from this much of the file."""
+_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+_WINDOWS = [
+    "cp1252",
+    "cp1250",
+    "cp1251",
+    "cp1253",
+    "cp1254",
+    "cp1255",
+    "cp1256",
+    "cp874",
+    "cp932",
+    "cp949",
+    "gb18030",
+    "big5",
+]
+
+
+@contextmanager
+def open_bytes(path: epath.Path) -> Iterator[Any]:
+    """Unzips a gzipped file as it is read. Any failure to read names the file."""
+    try:
+        with ExitStack() as stack:
+            opened: Any = stack.enter_context(path.open("rb"))
+            file = io.BufferedReader(opened, _HEAD_BYTES)
+            yield (
+                io.BufferedReader(gzip.GzipFile(fileobj=file), _HEAD_BYTES)
+                if file.peek().startswith(b"\x1f\x8b")
+                else file
+            )
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"can't read {path}: {error}") from None
+
+
+@contextmanager
+def as_text(file: io.BufferedReader, path: epath.Path) -> Iterator[TextIO]:
+    """Every kind of line end is read as \\n."""
+    head = file.peek()
+    encoding = (
+        chardet.detect(
+            head, include_encodings=_UNICODE + _WINDOWS, no_match_encoding="cp1252", max_bytes=_HEAD_BYTES
+        )["encoding"]
+        or "utf-8"
+    )
+    if not encoding.lower().startswith("utf") and (
+        word := re.search(r"\S{0,20}[^\0-\x7f]\S{0,20}", head.decode(encoding, "replace"))
+    ):
+        log.warning(
+            f"{path} is not Unicode, and is read as {encoding}. If {word[0]!r} is wrong, save it as UTF-8."
+        )
+    try:
+        yield io.TextIOWrapper(file, encoding)
+    except UnicodeDecodeError as error:
+        near = error.object[max(0, error.start - 20) : error.end + 20]
+        raise UserError(f"{path} is not all {encoding} text (near {near!r}); save it as UTF-8") from None
+
+
+def read_text(path: epath.Path) -> str:
+    """Of a config or a template."""
+    with open_bytes(path) as file, as_text(file, path) as text:
+        if len(whole := text.read(_HEAD_BYTES + 1)) > _HEAD_BYTES:
+            raise UserError(
+                f"{path} has over {_HEAD_BYTES:,} characters, which is too many for a config or a template"
+            )
+    return whole

@@ -1,0 +1,72 @@
+"""Every search method, behind one function."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from stepwiser_jax.method.paths import PathScore
+from stepwiser_jax.search.beam import beam_search
+from stepwiser_jax.search.chunk_reset import chunk_reset
+from stepwiser_jax.search.drafts import Draft, Found, Searcher
+from stepwiser_jax.search.picking import Ballots, ballots, best_of_n, vote
+
+Method = Literal["plain", "majority", "best_of_n", "weighted_vote", "chunk_reset", "beam"]
+
+UNGUIDED = ("plain", "majority")
+BRANCHES = 4
+PICKERS = ("majority", "best_of_n", "weighted_vote")
+
+
+class Way(NamedTuple):
+    method: Method
+    size: int = 1
+    """Whole solutions; for chunk-reset, attempts at a chunk; for beam search, candidates at a step."""
+    path_score: PathScore | None = None
+
+    @classmethod
+    def of(cls, method: Method, size: int, path_score: PathScore) -> "Way":
+        """Leaves out what the method has no use for."""
+        scored = method not in (*UNGUIDED, "chunk_reset")
+        return cls(method, 1 if method == "plain" else size, path_score if scored else None)
+
+
+def search(
+    searcher: Searcher, starts: Sequence[Draft], ways: Sequence[Way], branches: int
+) -> dict[Way, list[Found]]:
+    """The ways that pick among whole solutions share them. Each is charged for the ones that it looks at."""
+    pools = _pools(searcher, starts, [way for way in ways if way.method in PICKERS])
+
+    def find(way: Way) -> list[Found]:
+        match way.method:
+            case "plain":
+                return [
+                    Found(draft) for draft in searcher.complete({(s.problem.id, "plain"): s for s in starts})
+                ]
+            case "chunk_reset":
+                return chunk_reset(searcher, starts, way.size)
+            case "beam":
+                assert way.path_score
+                return beam_search(searcher, starts, way.size, branches, way.path_score)
+        return [_pick(way, drafts[: way.size], cast) for drafts, cast in pools]
+
+    return {way: find(way) for way in ways}
+
+
+def _pools(
+    searcher: Searcher, starts: Sequence[Draft], ways: Sequence[Way]
+) -> list[tuple[list[Draft], Ballots]]:
+    if not ways:
+        return []
+    most, judged = max(way.size for way in ways), max(way.size if way.path_score else 0 for way in ways)
+    drafts = searcher.complete({(s.problem.id, "sample", at): s for s in starts for at in range(most)})
+    if places := [at for at in range(len(drafts)) if at % most < judged]:
+        for at, draft in zip(places, searcher.judge_whole([drafts[at] for at in places]), strict=True):
+            drafts[at] = draft
+    pools = (drafts[start : start + most] for start in range(0, len(drafts), most))
+    return [(pool, ballots(pool, searcher.task.same_answer)) for pool in pools]
+
+
+def _pick(way: Way, drafts: list[Draft], cast: Ballots) -> Found:
+    by = way.path_score
+    picked = best_of_n(drafts, by) if by and way.method == "best_of_n" else vote(drafts, cast, by)
+    rejected = sum(len(draft.tokens) for draft in drafts) - len(picked.tokens)
+    return Found(picked, rejected, sum(draft.judge_tokens for draft in drafts) if by else 0)

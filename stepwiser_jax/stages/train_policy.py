@@ -1,0 +1,175 @@
+"""GRPO on the policy, from the outcome, from the judge's reward for each chunk, or from both."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, Self
+
+import grain
+import numpy as np
+import pydantic
+from pydantic import Field, NonNegativeFloat, PositiveInt
+
+from stepwiser_jax.judging.interface import StepJudge
+from stepwiser_jax.method.credit import Rewarded, gaming, step_advantages
+from stepwiser_jax.model.architecture import Weights
+from stepwiser_jax.runtime import hosts
+from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.hashing import seed_of
+from stepwiser_jax.runtime.progress import log
+from stepwiser_jax.runtime.store import Folder
+from stepwiser_jax.sampling.requests import Sampling
+from stepwiser_jax.search.drafts import Draft, Searcher
+from stepwiser_jax.stages.context import Context
+from stepwiser_jax.stages.trial import TrialConfig, gain, qualities
+from stepwiser_jax.tasks.task import Status
+from stepwiser_jax.training.grpo import GrpoConfig, grpo_step
+from stepwiser_jax.training.loop import Metrics, epochs, train
+from stepwiser_jax.training.packing import Example
+from stepwiser_jax.training.trainer import Trainer
+
+
+class TrainPolicyConfig(GrpoConfig):
+    steps: PositiveInt = 200
+    batch: PositiveInt = 256
+    """Problems per step."""
+    mini_batch: PositiveInt = 64
+    """Of those, per update."""
+    group: int = Field(8, ge=2)
+    """Responses per problem."""
+    outcome_weight: NonNegativeFloat = 1.0
+    """Of the advantage from the final answer."""
+    step_weight: NonNegativeFloat = 1.0
+    """Of the advantage from the judge's scores. At 0, no judge is loaded."""
+    max_prompt_tokens: PositiveInt = 1024
+    """Longer problems are skipped and counted."""
+    max_tokens: PositiveInt = 3072
+    """Of a response."""
+    test: TrialConfig = TrialConfig()
+
+    @pydantic.model_validator(mode="after")
+    def _has_a_reward(self) -> Self:
+        if not (self.outcome_weight or self.step_weight):
+            raise ValueError("outcome_weight and step_weight can't both be 0")
+        return self
+
+    def row_length(self, context: int) -> int:
+        return max(self.length or 0, min(self.max_prompt_tokens + self.max_tokens, context))
+
+
+def run(
+    config: TrainPolicyConfig, context: Context, judge: Callable[[], StepJudge], tuned: Folder, folder: Folder
+) -> dict[str, Any]:
+    guide, model = judge() if config.step_weight else None, context.load(tuned.path / "latest")
+    policy, trial = context.policy(model), config.test.trial(context, config.max_tokens)
+    before, seed = trial.run(policy, folder, "before"), seed_of(context.seed, "train_policy")
+    searcher = Searcher(policy, guide, context.task, Sampling(seed, config.temperature), config.max_tokens)
+    longest = min(config.max_prompt_tokens, model.arch.context - 1)
+    posed = list(map(searcher.start, context.task.splits["train"][: config.steps * config.batch]))
+    if not (starts := [start for start in posed if len(start.prompt) <= longest]):
+        raise UserError(f"every problem has over {longest} tokens; raise train_policy.max_prompt_tokens")
+    if skipped := len(posed) - len(starts):
+        log.warning(f"train_policy skips {skipped} problems whose prompts have over {longest} tokens")
+
+    reference = config.reference(model.weights)
+    trainer = Trainer(
+        model, context.mesh, config, config.clipped_loss(), config.updates, context.precision, seed
+    )
+    history = train(
+        trainer,
+        epochs(grain.MapDataset.source(starts), config.batch, config.steps, seed, config.mini_batch),
+        config.steps,
+        PolicyStep(config, searcher, trainer, reference),
+        folder,
+        lambda: searcher.tokens_processed() + trainer.tokens_processed,
+    )
+    policy.sampler.set_weights(trainer.weights)
+    return {
+        "steps": config.steps,
+        "rollouts": config.steps * config.batch * config.group,
+        "skipped_problems": skipped,
+        "before": before,
+        "after": trial.run(policy, folder, "after"),
+        "gain": gain(folder, "after", "before"),
+        "gaming": gaming(history),
+    }
+
+
+@dataclass
+class PolicyStep:
+    config: TrainPolicyConfig
+    searcher: Searcher
+    trainer: Trainer
+    reference: Weights | None
+
+    def __call__(self, batch: dict[int, Draft], history: list[Metrics]) -> Metrics:
+        config, searcher, step = self.config, self.searcher, len(history)
+        searcher.policy.sampler.set_weights(self.trainer.weights)
+        drafts = searcher.complete(
+            {(step, at, member): start for at, start in batch.items() for member in range(config.group)}
+        )
+        drafts, statuses = searcher.judge_whole(drafts) if searcher.judge else drafts, searcher.grade(drafts)
+        metrics = grpo_step(
+            self.trainer,
+            [
+                self._examples(drafts[start : start + config.group])
+                for start in range(0, len(drafts), config.group)
+            ],
+            np.reshape([float(status == "correct") for status in statuses], (-1, config.group)),
+            len(hosts.share(range(config.mini_batch))),
+            config.row_length(self.trainer.arch.context),
+            self.reference,
+            config.outcome_weight,
+            config.max_tokens if config.normalisation == "dr_grpo" else None,
+        )
+        metrics |= self._describe(drafts, statuses)
+        if (symptom := gaming([*history, metrics])) and not gaming(history):
+            log.warning(f"the policy may be gaming the judge at step {step + 1}: {symptom}")
+        return metrics
+
+    def _examples(self, group: Sequence[Draft]) -> list[Example]:
+        if not self.searcher.judge:
+            return [Example(draft.prompt, draft.tokens, sampled_logprobs=draft.logprobs) for draft in group]
+        rewarded = [
+            Rewarded(
+                len(draft.tokens),
+                [chunk.end for chunk in self.searcher.policy.chunks(draft.tokens)],
+                chunk_rewards(draft),
+            )
+            for draft in group
+        ]
+        return [
+            Example(
+                draft.prompt,
+                draft.tokens,
+                sampled_logprobs=draft.logprobs,
+                advantage=(self.config.step_weight * credit).tolist(),
+            )
+            for draft, credit in zip(group, step_advantages(rewarded), strict=True)
+        ]
+
+    def _describe(self, drafts: Sequence[Draft], statuses: Sequence[Status]) -> Metrics:
+        """Means over all hosts' responses."""
+        rows = [
+            qualities(self.searcher.task, draft.problem.text, draft.steps, status, len(draft.tokens))
+            for draft, status in zip(drafts, statuses, strict=True)
+        ]
+        for row, draft in zip(rows, drafts, strict=True) if self.searcher.judge else ():
+            row["unjudged"] = unread = not all(draft.replies)
+            row["judge_score"], row["positive_steps"] = (
+                None if unread else draft.score(by) for by in ("mean", "count")
+            )
+        rows = list(itertools.chain(*hosts.gather(rows)))
+        known = {name: [row[name] for row in rows if row[name] is not None] for name in rows[0]}
+        return {name: fmean(values) if values else None for name, values in known.items()}
+
+
+def chunk_rewards(draft: Draft) -> list[float] | None:
+    """The judge's scores. An end with no answer earns nothing, or stopping early would be the safest step."""
+    if not draft.steps:
+        return [0.0]
+    if not all(draft.replies):
+        return None
+    *scores, last = (reply.score or 0.0 for reply in draft.replies if reply)
+    return [*scores, last if draft.answer is not None else 0.0]

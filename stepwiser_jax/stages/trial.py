@@ -1,0 +1,117 @@
+"""Measures a policy on held-out problems."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from pydantic import NonNegativeFloat, PositiveInt
+
+from stepwiser_jax.method.chunks import Chunk, find_chunks
+from stepwiser_jax.method.metrics import rate
+from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.hashing import seed_of
+from stepwiser_jax.runtime.settings import Settings
+from stepwiser_jax.runtime.store import Folder, Row
+from stepwiser_jax.sampling.requests import Sampling
+from stepwiser_jax.search.policy import Policy
+from stepwiser_jax.stages.context import Context
+from stepwiser_jax.stages.rollouts import respond
+from stepwiser_jax.tasks.task import Problem, Task
+
+_SHARD = 64
+_RATES, _MEANS = ("accuracy", "flawless", "truncated"), ("steps", "redundant_steps", "tokens")
+
+
+class TrialConfig(Settings):
+    problems: PositiveInt = 1000
+    """The most test problems on which the policy is measured, before and after."""
+    responses: PositiveInt = 1
+    """Per problem."""
+    temperature: NonNegativeFloat = 0.0
+    """0 is greedy."""
+
+    def trial(self, context: Context, max_tokens: int) -> "Trial":
+        problems = context.task.splits["test"][: self.problems]
+        sampling = Sampling(seed_of(context.seed, "trial"), self.temperature)
+        return Trial(context.task, problems, self.responses, max_tokens, sampling)
+
+
+@dataclass(frozen=True)
+class Trial:
+    task: Task
+    problems: Sequence[Problem]
+    responses: int
+    max_tokens: int
+    sampling: Sampling
+
+    def run(
+        self,
+        policy: Policy,
+        folder: Folder,
+        name: str,
+        cut: Callable[[Sequence[bytes]], list[Chunk]] = find_chunks,
+    ) -> dict[str, Any]:
+        """Stores each problem's means under `name`, and returns the means over problems."""
+
+        def describe(problem: str, response: Row) -> Row:
+            steps = [chunk.text for chunk in cut(policy.sampler.tokenizer.pieces(response["tokens"]))]
+            return qualities(self.task, problem, steps, response["status"], len(response["tokens"]))
+
+        def measure(problems: list[Problem]) -> list[Row]:
+            return [
+                {"id": row["id"], **means([describe(row["problem"], each) for each in row["responses"]])}
+                for row in respond(
+                    policy, self.task, problems, self.responses, self.max_tokens, self.sampling
+                )
+                if row["responses"]
+            ]
+
+        folder.fill(name, self.problems, _SHARD, measure, policy.sampler.tokens_processed)
+        if not (rows := list(folder.rows(name))):
+            raise UserError("every held-out problem fills the model's context")
+        return _summarise(rows)
+
+
+def qualities(task: Task, problem: str, steps: Sequence[str], status: str, tokens: int) -> Row:
+    """Of one solution. What the task can't tell is None."""
+    error, knows_neutral = (
+        task.first_error(problem, steps),
+        type(task).neutral_steps is not Task.neutral_steps,
+    )
+    return {
+        "accuracy": status == "correct",
+        "flawless": None if error is None else status == "correct" and error < 0,
+        "truncated": status == "truncated",
+        "steps": len(steps),
+        "redundant_steps": len(task.neutral_steps(problem, steps)) if knows_neutral else None,
+        "tokens": tokens,
+    }
+
+
+def means(rows: Sequence[Row]) -> Row:
+    return {name: fmean(known) if (known := _known(rows, name)) else None for name in (*_RATES, *_MEANS)}
+
+
+def gain(folder: Folder, name: str, baseline: str) -> dict[str, Any]:
+    """One trial less another, with intervals from resampling the same problems for both."""
+    return _summarise(
+        [
+            {
+                key: None if None in (ours[key], theirs[key]) else ours[key] - theirs[key]
+                for key in (*_RATES, *_MEANS)
+            }
+            for ours, theirs in zip(folder.rows(name), folder.rows(baseline), strict=True)
+        ]
+    )
+
+
+def _summarise(rows: Sequence[Row]) -> dict[str, Any]:
+    figures = {"problems": len(rows)} | {name: mean and round(mean, 3) for name, mean in means(rows).items()}
+    for name in _RATES:
+        figures |= rate(name, known) if (known := _known(rows, name)) else {}
+    return figures
+
+
+def _known(rows: Sequence[Row], name: str) -> list[float]:
+    return [row[name] for row in rows if row[name] is not None]

@@ -1,0 +1,214 @@
+"""Files as people save them. Python's own writers are the reference."""
+
+import contextlib
+import csv
+import gzip
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from etils import epath
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from stepwiser_jax.data import json_rows as json_reader
+from stepwiser_jax.data.cleaning import Cleaner
+from stepwiser_jax.data.limits import NESTING, ROW_CHARACTERS, STEPS
+from stepwiser_jax.data.predictions import read_predictions
+from stepwiser_jax.data.problems import read_problems
+from stepwiser_jax.data.records import read_records
+from stepwiser_jax.data.solutions import read_items, read_solutions
+from stepwiser_jax.runtime.errors import UserError
+
+ROWS = [
+    {"problem": 'Zoë\u2019s café; "6 ÷ 2", or not?\nSay.', "answer": "3"},
+    {"problem": "José has no €. How many?", "answer": "0"},
+    {"problem": "Half of 7?", "answer": "3.5"},
+]
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
+    max_leaves=8,
+)
+NAMES = "id problem question answer solution steps label messages prompt Body final_answer_correct first_error step_scores"
+
+
+def table(rows=ROWS, above="", names=None, **dialect):
+    writer = csv.writer(text := io.StringIO(), **dialect)
+    writer.writerows([names or list(rows[0]), *(row.values() for row in rows)])
+    return above + text.getvalue()
+
+
+def lines(rows=ROWS, end="\n"):
+    return "".join(json.dumps(row, ensure_ascii=False) + end for row in rows)
+
+
+def parquet(rows=ROWS):
+    pq.write_table(pa.Table.from_pylist(rows), buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("files")
+
+    def saved(name, content):
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return str(folder / name)
+
+    return saved
+
+
+SAVED = {
+    "blank rows.jsonl": lines(end="\r\n\r\n").encode("utf-8-sig"),
+    "joined.jsonl": lines(ROWS[:1]).encode("utf-8-sig") + lines(ROWS[1:]).encode("utf-8-sig"),
+    "wide.json": json.dumps(ROWS, indent=2, ensure_ascii=False).encode("utf-16"),
+    "no suffix": lines().encode("utf-16"),
+    "zipped.JSONL.gz": gzip.compress(lines().encode()),
+    "table.parquet": parquet(),
+    "table.parquet.gz": gzip.compress(parquet()),
+    "windows.csv": table().encode("cp1252"),
+    "title.csv": table(above="Problems, week 3\r\n,\r\n", names=[" Question", "Final Answer "]) + ",\r\n\r\n",
+    "european.csv": table(above="sep=;\n", delimiter=";").replace("3.5", "3,5"),
+    "pandas.csv": table([{"": at, **row, "answer": float(row["answer"])} for at, row in enumerate(ROWS)]),
+    "mac.csv": table(quoting=csv.QUOTE_ALL, lineterminator="\r"),
+    "excel.txt": table(delimiter="\t").encode("utf-16"),
+    "zipped.tsv.gz": gzip.compress(table(delimiter="\t").encode()),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_reads_alike_however_it_was_saved(saved, name):
+    found = [posed.problem for posed in read_problems(saved(name, SAVED[name]))]
+    assert [{"problem": problem.text, "answer": problem.answer} for problem in found] == ROWS
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1251", "Сколько всего яблок?"),
+        ("cp1250", "Ile jabłek ma łącznie?"),
+        ("gbk", "一共有多少个苹果"),
+        ("cp1252", "6 ÷ 2 at 30°"),
+    ],
+)
+def test_a_code_page_is_told_and_named(command, saved, encoding, text):
+    _, out, err = command("data", saved("page.csv", f"problem,answer\n{text},3\n".encode(encoding)))
+    assert (json.loads(out)["problem"], "is not Unicode" in err) == (text, True)
+
+
+def test_a_benchmark_and_its_predictions_read_alike_from_a_table(saved):
+    items = [
+        {
+            "id": 7,
+            "problem": "p",
+            "steps": ["a, b", "c"],
+            "label": 1,
+            "final_answer_correct": False,
+            "subset": "s",
+        }
+    ]
+    cells = [
+        items[0] | {"steps": json.dumps(items[0]["steps"]), "label": 1.0, "final_answer_correct": "FALSE"}
+    ]
+    assert read_items(saved("items.csv", table(cells))) == read_items(saved("items.json", json.dumps(items)))
+    said = read_predictions(saved("said.csv", "ID;First Error;Step Scores\n7;;[0.9, 0.2]\n8;-1;\n9;;\n"), [])
+    assert {key: each.first_error for key, each in said.items()} == {"7": 1, "8": -1, "9": None}
+
+
+BAD = {
+    "syntax.jsonl": (lines() + '\n{"problem": oops}', "line 5: not valid JSON"),
+    "latex.jsonl": ('{"problem": "\\sqrt{2}"}', "a backslash is written"),
+    "short.json": (json.dumps(ROWS)[:-1], "cut short"),
+    "short.jsonl.gz": (gzip.compress(lines().encode())[:-9], "can't read"),
+    "short.parquet": (parquet()[:-9], "not a readable Parquet"),
+    "fields.jsonl": (
+        lines() + '{"text": "a"}',
+        "line 4: has no 'problem' or 'question' field, only \\['text'\\]",
+    ),
+    "list.jsonl": ('{"problem": "a", "answer": [1, 2]}', "text or a number"),
+    "scalar.json": ("[1]", "row 1: expected an object"),
+    "twice.json": ('{"Problem": "a", "PROBLEM": "b"}', "differ only in case"),
+    "twice.csv": ("problem,answer,answer\na,1,2", "two columns are named 'answer'"),
+    "comma.csv": ("problem,answer\nAdd 1, 2,3", "line 2: has 3 cells"),
+    "quote.csv": ('problem,answer\na,1\n"b,2\nc,3', "line 3: .*quote"),
+    "thousands.csv": ("problem;answer\na;1,200", "thousands or decimals"),
+    "book.xlsx": (b"PK\x03\x04", "save it as CSV"),
+    "mixed.jsonl": (lines().encode() * 9000 + lines().encode("cp1252"), "save it as UTF-8"),
+    "brackets.json": ("[" * 100_000, "nested more than"),
+    "deep.jsonl": ('{"a":' * (NESTING + 1) + "1" + "}" * (NESTING + 1), "nested more than"),
+    "long.jsonl.gz": (gzip.compress(b'{"problem": "' + b"a" * ROW_CHARACTERS, 1), "a row has over"),
+    "long.csv.gz": (gzip.compress(b"a" * ROW_CHARACTERS, 1), "a row has over"),
+}
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_a_bad_file_is_refused_with_its_place_and_cause(saved, name):
+    with pytest.raises(UserError, match=BAD[name][1]):
+        list(read_problems(saved(name, BAD[name][0])))
+
+
+def test_a_solution_of_too_many_steps_is_refused(saved):
+    with pytest.raises(UserError, match=f"at most {STEPS}"):
+        read_solutions(saved("steps.json", json.dumps({"problem": "p", "solution": "step\n" * (STEPS + 1)})))
+
+
+@given(st.lists(JSON, max_size=4), st.integers(1, 40), st.sampled_from([None, 1]), st.booleans())
+def test_json_is_read_as_written_wherever_its_blocks_end(values, block, indent, as_array):
+    rows = [{"x": value} for value in values]
+    text = (
+        json.dumps(rows, indent=indent)
+        if as_array
+        else "\n".join(json.dumps(row, indent=indent) for row in rows)
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_reader, "_BLOCK", block)
+        assert [row for _, row in json_reader.json_rows(io.StringIO(text), "file")] == rows
+
+
+@given(
+    st.lists(
+        st.text(st.characters(codec="utf-8", exclude_categories=["Cc", "Cf"], include_characters="\n\t")),
+        min_size=1,
+    ),
+    st.sampled_from(",;\t|"),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_a_table_is_read_as_written(saved, texts, mark, encoding):
+    rows = [{"problem": f"{text}?", "answer": str(at)} for at, text in enumerate(texts)]
+    path = saved("any.csv", table(rows, delimiter=mark).encode(encoding))
+    assert [record.fields for record in read_records(epath.Path(path))] == rows
+
+
+def read_in_every_way(path):
+    cleaner = Cleaner(maths=True)
+    for read in (
+        read_solutions,
+        read_items,
+        lambda p: read_predictions(p, []),
+        lambda p: map(cleaner.drop, read_problems(p)),
+    ):
+        with contextlib.suppress(UserError):
+            list(read(path))
+
+
+@given(
+    st.sampled_from(list(SAVED)), st.lists(st.tuples(st.integers(0, 999), st.binary(max_size=3)), max_size=4)
+)
+def test_a_damaged_file_is_read_or_refused_and_never_crashes(saved, name, edits):
+    content = SAVED[name].encode() if isinstance(SAVED[name], str) else SAVED[name]
+    for at, new in edits:
+        content = content[: at % len(content)] + new + content[at % len(content) + 1 :]
+    read_in_every_way(saved(name, content))
+
+
+@given(
+    st.dictionaries(
+        st.sampled_from(NAMES.split()), JSON | st.sampled_from(["p", ["a"], -1, "\\boxed{1}", "a\n#### 1"])
+    )
+)
+@example({"problem": "\ud800", "steps": ["\udfff"], "label": 0, "id": 1, "first_error": float("inf")})
+def test_a_row_of_any_values_is_read_or_refused_and_never_crashes(saved, row):
+    read_in_every_way(saved("row.json", json.dumps(row)))

@@ -1,0 +1,145 @@
+import types
+
+import pytest
+
+from stepwiser_jax.judging.interface import JudgeConfig, Reply
+from stepwiser_jax.method.chunks import CLOSE
+from stepwiser_jax.report.trace import Watcher
+from stepwiser_jax.sampling.requests import Sampling
+from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
+from stepwiser_jax.search.chunk_reset import chunk_reset
+from stepwiser_jax.search.drafts import Searcher
+from stepwiser_jax.search.methods import Way, search
+from stepwiser_jax.search.policy import Policy
+from stepwiser_jax.tasks.maths import Maths
+from stepwiser_jax.tasks.task import Problem
+from stepwiser_jax.training.packing import Example
+from tests.scripted import ScriptedSampler
+
+
+def judge_of(reply):
+    return types.SimpleNamespace(
+        prompt=lambda _, steps: steps,
+        reply=reply,
+        longest_prompt=99,
+        forget=lambda: None,
+        config=JudgeConfig(),
+    )
+
+
+def scripted(tokenizer, write, max_tokens=200):
+    """`write(key, text so far)` is what the policy writes. A chunk's last word is its score, and a reply has 3 tokens."""
+
+    def script(request, _):
+        so_far = tokenizer.decode(request.prompt).rpartition("assistant\n")[2]
+        return [*tokenizer.encode(write(request.id, so_far)), tokenizer.end_id]
+
+    def reply(prompts, seed, temperature):
+        scores = [float(steps[-1].split()[-1]) for steps in prompts.values()]
+        return [Reply(score > 0.5, score, "why\x1b", Example([], [0] * 3)) for score in scores]
+
+    policy = Policy(ScriptedSampler(tokenizer, script), "{{ problem }}")
+    searcher = Searcher(policy, judge_of(reply), Maths({}, {}), Sampling(), max_tokens)
+    return searcher, [searcher.start(Problem("p", "1"))]
+
+
+def test_rejected_chunks_are_drawn_again_and_the_best_stays_when_all_fail(smollm2_tokenizer):
+    attempts = [
+        ["<chunk>a 0.1</chunk> never seen", "<chunk>b 0.9</chunk>"],
+        ["\n<chunk>c 0.2</chunk>", "\n<chunk>d 0.4</chunk>", "\n<chunk>e 0.3</chunk>"],
+        [" outside 0.1", "", " \\boxed{1} 0.8"],
+    ]
+    searcher, starts = scripted(smollm2_tokenizer, lambda key, _: attempts[key[1] - 1][key[2]])
+    shown = []
+    [found] = chunk_reset(searcher, starts, 3, Watcher(shown.append))
+    assert (found.draft.steps, found.draft.stop) == (["b 0.9", "d 0.4 \\boxed{1} 0.8"], "end")
+    kept = "<chunk>b 0.9</chunk>\n<chunk>d 0.4</chunk>"
+    assert smollm2_tokenizer.decode(found.draft.tokens) == f"{kept} \\boxed{{1}} 0.8"
+    assert [[(attempt.accepted, attempt.kept) for attempt in tried] for tried in found.rounds] == [
+        [(False, False), (True, True)],
+        [(False, False), (False, True), (False, False)],
+        [(False, False), (False, False), (True, True)],  # Ending with no answer is no way out.
+    ]
+    assert found.rounds[2][0].judged == ["b 0.9", "d 0.4 outside 0.1"]
+    assert (
+        smollm2_tokenizer.decode(searcher.policy.sampler.requests[-1].prompt[len(starts[0].prompt) :]) == kept
+    )
+    written = sum(len(attempt.rollout.tokens) for tried in found.rounds for attempt in tried)
+    assert (found.tokens["judge"], found.tokens["total"]) == (7 * 3, written + 7 * 3)
+    assert shown[:4] == [
+        "Problem: p",
+        "  chunk 0 rejected (0.10): a 0.1",
+        "      judge: why",
+        "  chunk 0 accepted (0.90): b 0.9",
+    ]
+    assert (len(shown), shown[-1]) == (18, "Answer: 1\n")
+
+
+def test_a_policy_that_never_stops_is_truncated(tiny):
+    searcher, starts = scripted(tiny.tokenizer, lambda *_: "<chunk></chunk>", max_tokens=10)
+    for [found] in search(searcher, starts, [Way("chunk_reset", 3), Way("beam", 2, "min")], 2).values():
+        assert (len(found.draft.tokens), found.draft.stop) == (10, "length")
+
+
+@pytest.mark.parametrize(
+    ("way", "picked", "judged"),
+    [
+        (Way("majority", 2), 0, 0),
+        (Way("majority", 6), 1, 0),  # 2 and 2.0 are one answer.
+        (Way("best_of_n", 3, "min"), 0, 4),
+        (Way("best_of_n", 6, "min"), 4, 8),  # A solution with no answer is never the best.
+        (Way("best_of_n", 6, "last"), 1, 8),
+        (Way("weighted_vote", 6, "min"), 4, 8),
+        (Way("weighted_vote", 3, "mean"), 1, 4),
+    ],
+)
+def test_each_way_picks_its_solution_and_is_charged_for_all_that_it_read(
+    smollm2_tokenizer, way, picked, judged
+):
+    solutions = [
+        "<chunk>\\boxed{1} 0.6</chunk>",
+        "<chunk>a 0.1</chunk><chunk>\\boxed{2} 0.9</chunk>",
+        "<chunk>\\boxed{2.0} 0.2</chunk>",
+        "<chunk>nothing 0.99</chunk>",
+        "<chunk>b 0.8</chunk><chunk>\\boxed{3} 0.7</chunk>",
+        "<chunk>\\boxed{4} 0.65</chunk>",
+    ]
+    searcher, starts = scripted(smollm2_tokenizer, lambda key, _: solutions[key[2]])
+    [found] = search(searcher, starts, [way, Way("best_of_n", 6, "count")], 4)[way]
+    assert smollm2_tokenizer.decode(found.draft.tokens) == solutions[picked]
+    written = sum(len(smollm2_tokenizer.encode(text)) + 1 for text in solutions[: way.size])
+    assert (found.tokens["judge"], found.tokens["total"]) == (3 * judged, written + 3 * judged)
+
+
+@pytest.mark.parametrize(("branches", "answer"), [(4, "1"), (2, "2")])
+def test_a_wider_beam_finds_the_path_that_starts_worse(smollm2_tokenizer, branches, answer):
+    def write(key, so_far):
+        if not so_far:
+            return [
+                "<chunk>a 0.9</chunk>",
+                "<chunk>a 0.9</chunk>",
+                "<chunk>b 0.8</chunk>",
+                "<chunk>c 0.1</chunk>",
+            ][key[-1]]
+        return (
+            ""
+            if "boxed" in so_far
+            else "<chunk>\\boxed{1} 0.2</chunk>"
+            if "a 0.9" in so_far
+            else "<chunk>\\boxed{2} 0.7</chunk>"
+        )
+
+    searcher, starts = scripted(smollm2_tokenizer, write)
+    [[found]] = search(searcher, starts, [Way("beam", 4, "min")], branches).values()
+    assert (found.draft.answer, found.tokens["judge"]) == (answer, 3 * (3 + 4 // branches))
+
+
+def test_accepted_chunks_are_never_prefilled_again(tiny, mesh):
+    """The policy writes tags and ones at random, and the judge rejects every first attempt."""
+    sampler, (close,) = Sampler(tiny, mesh, SamplerConfig(page_size=4)), tiny.tokenizer.encode(CLOSE)
+    judge = judge_of(lambda prompts, *_: [Reply(key[-1] > 0, 0.5, "", Example([], [])) for key in prompts])
+    sampling = Sampling(temperature=50, choices=(close, *tiny.tokenizer.encode("<chunk>1")))
+    searcher = Searcher(Policy(sampler, "{{ problem }}"), judge, None, sampling, 60)
+    [found] = chunk_reset(searcher, [searcher.start(Problem("the cat", "1"))], 3)
+    assert sum(len(tried) > 1 for tried in found.rounds) > 3
+    assert sampler.counts.prefilled == len(found.draft.prompt) - 1

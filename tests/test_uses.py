@@ -1,0 +1,213 @@
+"""A judge at work: search, selection, policy training, and the commands and classes for them."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+from etils import epath
+
+from stepwiser_jax import Judge, Solver, UserError
+from stepwiser_jax.stages import train_policy
+from stepwiser_jax.tasks.chains import Chains
+from tests.processes import ROOT, folder, metrics, rows, summary
+from tests.tiny import torch_model
+
+SELECT = [
+    "select.problems=40",
+    "select.max_tokens=48",
+    "select.steps=3",
+    "select.batch=2",
+    "select.length=128",
+]
+POLICY = [
+    "train_policy.steps=2",
+    "train_policy.batch=6",
+    "train_policy.mini_batch=3",
+    "train_policy.max_tokens=48",
+]
+POLICY += ["train_policy.learning_rate=1e-3", "train_policy.remat=false", "train_policy.test.problems=8"]
+
+
+def test_every_search_method_is_reported_with_a_judge_that_has_another_tokenizer(
+    rerun, lender, tiny, tmp_path
+):
+    torch_model("llama", tmp_path / "model", max_position_embeddings=1024)
+    tiny.tokenizer.save(epath.Path(tmp_path / "model"))
+    card = {
+        "judge": {"force_verdict": True, "max_tokens": 2},
+        "prompts": {"judge": "{{ problem }} {{ chunk }}"},
+    }
+    (tmp_path / "model/stepwiser.json").write_text(json.dumps({"version": 1, "judge": card}))
+    words = ["search.methods=[majority, best_of_n, weighted_vote, beam, chunk_reset]", "search.sizes=[1, 3]"]
+    status, out, err = rerun(
+        f"reuse.policy={lender}", f"reuse.trained_judge={tmp_path / 'model'}", *words, "--stages", "search"
+    )
+    assert (status, "best_of_n by log_sum" in out) == (0, True), err
+    figures = summary(tmp_path / "run")["search"]
+    points = {(p["method"], p["size"], p["path_score"]): p for p in figures["methods"]}
+    assert len(points) == 2 + 2 * (4 + 5)
+    assert points["plain", 1, None]["accuracy"] == figures["plain_accuracy"]
+    assert points["majority", 1, None]["accuracy"] == points["best_of_n", 1, "min"]["accuracy"]
+    for (method, size, _), point in points.items():
+        *parts, total = point["tokens"].values()
+        assert sum(parts) == pytest.approx(total, abs=0.2)
+        assert (parts[1] > 0, parts[2] > 0) == (size > 1, method not in ("plain", "majority"))
+
+
+def test_selection_takes_the_best_scored_correct_response_and_trains_both_ways(rerun, lender):
+    status, _, err = rerun(f"run_dir={lender}", *SELECT, "select.test.problems=8", "--stages", "select")
+    assert status == 0, err
+    chosen, judge = rows(lender, "select", "chosen-*"), Judge.load(lender)
+    assert all(row["judge"]["score"] >= row["outcome"]["score"] for row in chosen)
+    assert any(row["judge"]["score"] > row["outcome"]["score"] for row in chosen)
+    for picker in "judge", "outcome":
+        chats = [
+            json.loads(line)
+            for line in (folder(lender, "select") / f"by_{picker}.jsonl").read_text().splitlines()
+        ]
+        assert all(f"\\boxed{{{chat['answer']}}}" in chat["messages"][1]["content"] for chat in chats)
+        scores = judge.reward()(
+            [chat["messages"][:1] for chat in chats], [chat["messages"][1:] for chat in chats]
+        )
+        assert scores == pytest.approx([chat["score"] for chat in chats], abs=1e-3)
+        assert summary(lender)["select"][f"by_{picker}"]["training"]["examples"] == len(chats) == len(chosen)
+    figures = summary(lender)["select"]
+    assert figures["gain"]["steps"] == pytest.approx(
+        figures["by_judge"]["steps"] - figures["by_outcome"]["steps"], abs=0.002
+    )
+    assert (
+        Solver.load(lender / "select", max_tokens=48).solve(["3+4*2"], "plain")[0]["tokens"]["accepted"] > 0
+    )
+
+
+def test_step_rewards_reach_their_own_chunks_tokens_and_the_outcome_needs_no_judge(
+    rerun, lender, monkeypatch, tmp_path
+):
+    seen, grpo_step, examples = [], train_policy.grpo_step, train_policy.PolicyStep._examples
+    monkeypatch.setattr(
+        train_policy, "grpo_step", lambda *given: seen.append(given[1:3]) or grpo_step(*given)
+    )
+    groups = []
+    monkeypatch.setattr(
+        train_policy.PolicyStep,
+        "_examples",
+        lambda self, group: groups.append((self, group)) or examples(self, group),
+    )
+    status, _, err = rerun(
+        f"run_dir={lender}", *POLICY, "train_policy.outcome_weight=0", "--stages", "train_policy"
+    )
+    assert status == 0, err
+    step, drafts = groups[0]
+    mean = np.mean([reward for draft in drafts for reward in train_policy.chunk_rewards(draft)])
+    for draft, example in zip(drafts, seen[0][0][0], strict=True):
+        closes = [
+            at
+            for at, token in enumerate(draft.tokens)
+            if step.searcher.policy.sampler.tokenizer.decode([token]) == "</chunk>"
+        ]
+        for at, reply in list(zip(closes, draft.replies, strict=False))[:-1]:
+            assert example.advantage[at] + mean == pytest.approx(reply.score or 0)
+    first = metrics(lender, "train_policy")[0]
+    assert first["accuracy"] == pytest.approx(seen[0][1].mean())
+    assert (first["no_signal"], first["gradient_norm"] > 0, first["sampler_gap"] < 1e-4) == (0, True, True)
+    assert 0 < first["judge_score"] < 1 < first["steps"]
+
+    shutil.rmtree(lender / "train_judge")
+    assert (
+        "train_policy needs train_judge"
+        in rerun(f"reuse.policy={lender}", *POLICY, "--stages", "train_policy")[2]
+    )
+    assert (
+        rerun(f"reuse.policy={lender}", *POLICY, "train_policy.step_weight=0", "--stages", "train_policy")[0]
+        == 0
+    )
+    alone = metrics(tmp_path / "run", "train_policy")[0]
+    assert (alone["accuracy"], "judge_score" in alone) == (first["accuracy"], False)
+    assert summary(tmp_path / "run")["train_policy"]["before"] == summary(lender)["train_policy"]["before"]
+
+
+def test_a_flawless_solution_is_correct_and_has_no_wrong_step():
+    task, right, lucky = Chains({}, {}, 0), ["3+4=0", "0*2=\\boxed{0}"], ["3+4=1", "1*2=\\boxed{0}"]
+    found = [
+        train_policy.qualities(task, "3+4*2", *case, 9)
+        for case in ((right, "correct"), (lucky, "correct"), (right[:1], "no_answer"))
+    ]
+    assert [(each["flawless"], each["redundant_steps"]) for each in found] == [
+        (True, None),
+        (False, None),
+        (False, None),
+    ]
+
+
+def test_solve_shows_its_search_and_agrees_with_the_class(command, lender, tmp_path):
+    (tmp_path / "rows.csv").write_text("id,problem,answer\na,3+4*2,0\nb,1+1,\nc,3+4*2,0\n")
+    status, out, err = command(
+        "solve", "--judge", lender, "--file", tmp_path / "rows.csv", "--max-tokens", 48
+    )
+    results = [json.loads(line) for line in out.splitlines()]
+    assert (status, [(row["id"], "correct" in row) for row in results]) == (
+        0,
+        [("a", True), ("b", False), ("c", True)],
+    )
+    assert results[0]["correct"] == (results[0]["answer"] == "0")
+    assert (
+        err.index("Problem: 3+4*2") < err.index("chunk 0") < err.index("judge:") < err.index("Problem: 1+1")
+    )
+    [solved] = Solver.load(lender, Judge.load(lender), max_tokens=48).solve(["3+4*2"])
+    assert (solved["chunks"], solved["tokens"]) == (results[0]["chunks"], results[0]["tokens"])
+    for words, message in [
+        (["--judge", lender], "either the text"),
+        (["--policy", lender, "1+1"], "needs --judge"),
+        (["--judge", lender, "--method", "best", "1+1"], "'best_of_n'"),
+        (["--judge", lender / "sft", "--policy", lender, "1+1"], "holds a policy"),
+        (["--judge", lender, "1+" * 200], "fills the policy's context"),
+    ]:
+        status, out, err = command("solve", *words)
+        assert (status, out, message in err) == (2, "", True), err
+
+
+def test_select_ranks_and_filters_the_users_solutions(command, lender, tmp_path):
+    given = [
+        {"problem": "3+4*2", "answer": 0, "steps": [f"3+4={n}", f"{n}*2=\\boxed{{{n % 2}}}"], "mine": n}
+        for n in range(5)
+    ]
+    given.insert(1, {"problem": "1+1", "answer": 2, "solution": "1+" * 200 + "\\boxed{2}"})
+    (tmp_path / "rows.json").write_text(json.dumps(given))
+
+    def select(*words):
+        status, out, err = command("select", "--judge", lender, tmp_path / "rows.json", "--by", "min", *words)
+        assert status == 0, err
+        return [json.loads(line) for line in out.splitlines()], err
+
+    (*ranked, long), _ = select()
+    scores = Judge.load(lender).score_paths([(row["problem"], row["steps"]) for row in ranked], "min")
+    assert [row["selection"]["path_score"] for row in ranked] == pytest.approx(
+        sorted(scores, reverse=True), abs=1e-4
+    )
+    assert (long["id"], long["selection"]["status"], long["selection"]["path_score"]) == (1, "too_long", None)
+    [best], err = select("--correct", "--top", 1, "--chat")
+    assert best["messages"][1]["content"] == "\n\n".join(
+        next(row for row in ranked if row["mine"] % 2 == 0)["steps"]
+    )
+    assert "{'not correct': 2, 'past --top': 2, 'too long to judge': 1}" in err
+    assert len(select("--min-score", (scores[1] + scores[2]) / 2)[0]) == 2
+
+
+def test_the_manuals_python_examples_run(lender, tmp_path, monkeypatch):
+    (tmp_path / "runs").mkdir()
+    lender.rename(tmp_path / "runs/demo")
+    monkeypatch.chdir(tmp_path)
+    exec(
+        "\n".join(re.findall("```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)), names := {}
+    )
+    assert names["rewards"] == pytest.approx(names["judge"].score_paths(names["solutions"]), abs=1e-4)
+    assert len(names["solved"]) == 2
+    for misuse in (
+        lambda: names["judge"].judge("p", "one step"),
+        lambda: names["judge"].reward("best"),
+        lambda: names["solver"].solve("p"),
+    ):
+        with pytest.raises(UserError):
+            misuse()
