@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow fuzz lint study peers bench
+.PHONY: install demo test test-slow fuzz lint docs study peers bench
 
 install: .venv/.installed
 
@@ -28,7 +28,7 @@ test: .venv/.installed-dev .venv/.installed-libtpu
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-slow: .venv/.installed-dev .venv/.installed-libtpu
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 
 fuzz: .venv/.installed-dev
 	HYPOTHESIS_PROFILE=fuzz $(BIN)/pytest -m hypothesis tests/data tests/tasks \
@@ -39,6 +39,9 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/shellcheck --external-sources launch/*.sh .ci/run
+
+docs: .venv/.installed
+	$(BIN)/python docs/reference.py > docs/configuration.md
 
 study: .venv/.installed
 	$(BIN)/python study/run.py
@@ -63,4 +66,5 @@ bench: install peers
 	$(BIN)/python benchmarks/train.py
 	$(BIN)/python benchmarks/labels.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/reading.py
 	$(BIN)/python benchmarks/preemption.py

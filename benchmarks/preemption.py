@@ -15,6 +15,7 @@ from etils import epath
 
 from stepwiser_jax.runtime.mesh import MeshConfig, make_mesh
 from stepwiser_jax.training.checkpoints import load_model
+from stepwiser_jax.training.logs import SPEEDS
 
 KILLS = {"segment": 1, "sft": 5, "annotate": 4, "label": 1, "train_judge": 5, "evaluate": 2, "search": 2}
 
@@ -41,7 +42,9 @@ def results(run_dir: Path) -> dict[str, object]:
     for stage, name in json.loads((run_dir / "run.json").read_text())["stages"].items():
         folder = run_dir / name
         found |= {f"{stage}/{path.name}": pq.read_table(path) for path in folder.glob("*.parquet")}
-        found |= {f"{stage}/{path.name}": path.read_text() for path in folder.glob("metrics.jsonl")}
+        for path in folder.glob("metrics.jsonl"):
+            steps = map(json.loads, path.read_text().splitlines())
+            found[f"{stage}/{path.name}"] = [step | dict.fromkeys(SPEEDS) for step in steps]
         for path in folder.glob("*/model.json"):
             weights = load_model(epath.Path(path.parent), make_mesh(MeshConfig())).weights
             found[f"{stage}/{path.parent.name}"] = {k: np.asarray(w).tobytes() for k, w in weights.items()}

@@ -147,6 +147,22 @@ def _grade(parser: ArgumentParser) -> None:
     _fields(parser, "answer", "response")
 
 
+def _report(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "run_dirs", nargs="+", metavar="RUN_DIR", help="finished or in progress; several are compared"
+    )
+    parser.add_argument(
+        "--out", metavar="FILE", help="RUN_DIR/report.html by default, or for several runs comparison.html"
+    )
+
+
+def _configs(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "config", nargs="?", help="a packaged config or a YAML file, to print with every key resolved"
+    )
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key.sub=value", help="changes to it")
+
+
 def _fields(parser: ArgumentParser, *names: str) -> None:
     def field(text: str) -> tuple[str, str]:
         ours, _, theirs = text.partition("=")
@@ -249,6 +265,18 @@ COMMANDS = {
     ),
     "export": Command(
         "export", "Write a judge or a policy as a Hugging Face folder.", "export runs/demo my-judge", _export
+    ),
+    "report": Command(
+        "report",
+        "Write a run's report as one HTML file, or compare runs.",
+        "report runs/demo\nreport runs/demo runs/abs_q",
+        _report,
+    ),
+    "configs": Command(
+        "run",
+        "List the packaged configs, or print one resolved.",
+        "configs\nconfigs qwen2.5_7b label.rule=abs_q",
+        _configs,
     ),
     "data": Command(
         "data",

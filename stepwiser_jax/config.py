@@ -37,6 +37,7 @@ class ProfileConfig(Settings):
     delay: NonNegativeFloat = 300
     """Seconds into the stage, so that compiling is over."""
     seconds: PositiveFloat = 10
+    """The profile's length."""
 
 
 class ForecastConfig(Settings):
@@ -45,9 +46,13 @@ class ForecastConfig(Settings):
     problems: PositiveInt = 800_000
     """In the training split."""
     prompt_tokens: PositiveInt = 150
+    """The mean length of a problem."""
     response_tokens: PositiveInt = 630
+    """Of a solution."""
     chunks: PositiveFloat = 6.5
+    """Per solution."""
     reply_tokens: PositiveInt = 400
+    """The mean length of a judge's reply."""
     kept_problems: float = Field(0.5, gt=0, le=1)
     """The share that passes the pass-rate filter."""
     balanced_share: float = Field(0.5, gt=0, le=1)
@@ -55,17 +60,20 @@ class ForecastConfig(Settings):
     adaptive_share: float = Field(0.6, gt=0, le=1)
     """Of the M rollouts, those that `annotate.adaptive` draws."""
     groups_with_signal: float = Field(0.5, gt=0, le=1)
+    """The share of GRPO groups that take a backward pass."""
     teacher_attempts: float = Field(2, ge=1)
-    """Until a response's segmentation is valid."""
+    """Until a response's segmentation is valid. Every problem is taken to keep `segment.keep` responses."""
     compute_efficiency: float = Field(0.35, gt=0, le=1)
+    """The share of the chip's peak arithmetic that is reached."""
     memory_efficiency: float = Field(0.5, gt=0, le=1)
-    """The shares of the chip's peak arithmetic and bandwidth that are reached."""
+    """Likewise, of its bandwidth."""
 
 
 class Config(Settings):
     run_dir: str
     """Where everything is stored."""
     seed: NonNegativeInt = 0
+    """Of weights, generated problems, data order and sampling."""
     stages: tuple[Stage, ...] = Field(STAGES[:-2], min_length=1)
     """The stages to run; by default, all but `select` and `train_policy`. They always run in the method's order."""
     model: ModelConfig

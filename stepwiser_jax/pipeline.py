@@ -8,12 +8,13 @@ from etils import epath
 from stepwiser_jax.config import Config
 from stepwiser_jax.data.loading import load_task
 from stepwiser_jax.data.problems import read_problem_ids
+from stepwiser_jax.report.page import write_report
 from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import fingerprint
 from stepwiser_jax.runtime.lease import lease
 from stepwiser_jax.runtime.mesh import make_mesh
-from stepwiser_jax.runtime.pins import pinned, pinning
+from stepwiser_jax.runtime.pins import environment, pinned, pinning
 from stepwiser_jax.runtime.profile import profiling
 from stepwiser_jax.runtime.progress import log
 from stepwiser_jax.runtime.store import Folder, read_record, write_lines, write_record, write_text
@@ -47,6 +48,7 @@ def run(config: Config) -> dict[str, Folder]:
             if task.dropped_rows:
                 hosts.on_first(lambda: write_lines(run_dir / "dropped.jsonl", task.dropped_rows))
             hosts.on_first(lambda: _record(config, run_dir, workflow))
+            worked = not all(folder.finished for folder in wanted)
             for folder in wanted:
                 if folder.finished:
                     log.info(f"{folder.stage}: already finished")
@@ -63,6 +65,9 @@ def run(config: Config) -> dict[str, Folder]:
                 ):
                     folder.run(workflow[folder])
                 hosts.on_first(lambda: _record(config, run_dir, workflow))
+                hosts.on_first(lambda: _report(run_dir))
+            if not worked:  # The report may be of other settings.
+                hosts.on_first(lambda: _report(run_dir))
     return {folder.stage: folder for folder in workflow if folder.finished}
 
 
@@ -109,6 +114,14 @@ def _record(config: Config, run_dir: epath.Path, workflow: Workflow) -> None:
         "stages": {folder.stage: folder.identity() for folder in workflow},
         "borrowed": {stage: str(home) for stage, home in homes.items() if home != run_dir},
         "config": config.model_dump(mode="json"),
+        "environment": environment(),
     }
     write_record(run_dir / "run.json", record)
     write_text(run_dir / "summary.json", json.dumps(summary, indent=1) + "\n")
+
+
+def _report(run_dir: epath.Path) -> None:
+    try:
+        write_report([run_dir], run_dir / "report.html")
+    except Exception as error:  # Days of work must not end over a page.
+        log.warning(f"report.html was not refreshed: {error!r}")

@@ -31,7 +31,7 @@ from stepwiser_jax.stages.evaluate import load_items
 # Each validates only at its last step, so that the held-out labels choose no checkpoint.
 JUDGES = {
     "classifier": (
-        "judge.kind=classifier train_judge.steps=96 train_judge.validate_every=96 train_judge.learning_rate=1e-4 "
+        "judge.kind=classifier train_judge.steps=72 train_judge.validate_every=72 train_judge.learning_rate=1e-4 "
         "train_judge.schedule=cosine train_judge.warmup_updates=8 train_judge.max_prompt_tokens=192"
     ),
     "generative": (

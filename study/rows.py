@@ -47,12 +47,21 @@ ROWS = {
         (*_HEAD, "judge.classes=3", "label.gold=true"),
         "classifier",
     ),
-    "first_negative": Row("No labels past the first negative", ("label.stop_at_negative=true",)),
-    "confident": Row("Only labels of confidence 0.8 or more", ("label.min_confidence=0.8",)),
-    "weighted": Row("Labels weighted by confidence", ("train_judge.weigh_by_confidence=true",)),
-    "agreed": Row("Only labels that the classifier agrees with", ("label.second_judge={classifier}",)),
-    "resampled": Row("Groups with no signal drawn once more", ("train_judge.resample=1",)),
-    "dr_grpo": Row("Dr. GRPO", ("train_judge.normalisation=dr_grpo",)),
 }
-LATE = ("majority", "agreed")
-"""These need another row to be finished."""
+
+_BY_HEAD = "reuse.trained_judge={gold_classifier}"
+
+USES = {
+    "search": ("Search", "search", ()),
+    "select": ("Selected by the generative judge", "select", ()),
+    "select_3": ("Selected by the classifier of 3 classes", "select", (_BY_HEAD,)),
+    "outcome": ("Outcome reward", "train_policy", ("train_policy.step_weight=0",)),
+    "both": ("Outcome, and the generative judge's step rewards", "train_policy", ()),
+    "both_3": ("Outcome, and the step rewards of the classifier of 3 classes", "train_policy", (_BY_HEAD,)),
+    "steps": (
+        "The generative judge's step rewards alone",
+        "train_policy",
+        ("train_policy.outcome_weight=0",),
+    ),
+}
+"""Each has a title, a stage and overrides. The judge is the first row's unless they name another."""

@@ -9,8 +9,7 @@ import multiprocessing
 import os
 import sys
 import time
-from collections.abc import Callable
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +17,7 @@ from typing import Any
 
 import probes
 import tables
-from rows import LATE, ROWS
+from rows import ROWS, USES
 
 from stepwiser_jax import pipeline
 from stepwiser_jax.config import Config
@@ -52,7 +51,9 @@ class Seed:
         return _summaries(pipeline.run(self.config("start", "segment, sft, annotate")))
 
     def unchecked_start(self) -> Figures:
-        config = self.config("unchecked_start", "segment, sft", "task.custom=study/stories.py:Unchecked")
+        config = self.config(
+            "unchecked_start", "segment, sft", "task.custom=study/stories.py:Unchecked", "sft.steps=4000"
+        )
         return _summaries(pipeline.run(config))
 
     def swaps(self) -> Figures:
@@ -67,6 +68,15 @@ class Seed:
         return _summaries(
             pipeline.run(self.config(name, "annotate, label, train_judge, evaluate", *overrides))
         )
+
+    def use(self, name: str) -> Figures:
+        _, stage, words = USES[name]
+        # On problems as long as those trained on.
+        shared = ("reuse.policy={start}", "reuse.trained_judge={ratio}", "task.options.longer=0")
+        places = {other: self.home(other) for other in ("start", *ROWS)}
+        return pipeline.run(self.config(name, stage, *(word.format(**places) for word in (*shared, *words))))[
+            stage
+        ].summary
 
     def probes(self) -> Figures:
         config = self.config("start", "evaluate")
@@ -104,11 +114,12 @@ def _take_core(cores: Any) -> None:
 
 
 def _job(seed: Seed, name: str) -> Figures:
-    work: Callable[[], Figures] = (lambda: seed.row(name)) if name in ROWS else getattr(seed, name)
     (path := seed.home(f"{name}.log")).parent.mkdir(parents=True, exist_ok=True)
     started = time.monotonic()
     with path.open("a", buffering=1) as log, redirect_stderr(log):
-        figures = work()
+        figures = (
+            seed.row(name) if name in ROWS else seed.use(name) if name in USES else getattr(seed, name)()
+        )
     print(f"seed {seed.seed}: {name}, {time.monotonic() - started:.0f} s", file=sys.stderr, flush=True)
     return figures
 
@@ -125,17 +136,22 @@ def main() -> None:
     cores = spawn.SimpleQueue()
     for core in available:
         cores.put(core)
-    early = [name for name in ROWS if name not in LATE]
-    # Each wave needs the one before it; the last job of a wave keeps the cores busy meanwhile.
-    waves = [(["start", "unchecked_start"], []), (early, ["swaps"]), (LATE, []), (["probes"], [])]
-    jobs: dict[str, list[Future[Figures]]] = {}
+    # Each wave needs those before it.
+    waves = [
+        ["start", "unchecked_start"],
+        [*(name for name in ROWS if name != "majority"), "swaps"],
+        ["majority", *USES],
+        ["probes"],
+    ]
+    results: dict[str, list[Figures]] = {}
     pool = ProcessPoolExecutor(len(available), spawn, _take_core, (cores,))
     try:
-        for needed, others in waves:
-            jobs |= {name: [pool.submit(_job, seed, name) for seed in seeds] for name in [*needed, *others]}
-            for job in (job for name in needed for job in jobs[name]):
-                job.result()
-        results = {name: [job.result() for job in started] for name, started in jobs.items()}
+        for wave in waves:
+            jobs = {
+                name: [pool.submit(_job, seed, name) for seed in (seeds[:1] if name == "swaps" else seeds)]
+                for name in wave
+            }
+            results |= {name: [job.result() for job in started] for name, started in jobs.items()}
     finally:
         pool.shutdown(cancel_futures=True)
     (options.root / "results.json").write_text(json.dumps({"version": 1, **results}))

@@ -97,12 +97,14 @@ def remark(redone: str, claimed: int) -> str:
 
 class Stories(Task):
     @staticmethod
-    def generate(seed: int, problems: int = 40_000, tests: int = 300, draft: bool = False) -> Iterator[tuple]:
+    def generate(
+        seed: int, problems: int = 40_000, tests: int = 300, longer: int = 100, draft: bool = False
+    ) -> Iterator[tuple]:
         """Every seed has the same test problems. With `draft` they are others, for trying settings on."""
         source, held_out = random.Random(f"train {seed}"), random.Random("draft" if draft else "test")
         yield from (("train", draw(source, 3, 6)) for _ in range(problems))
         yield from (("test", draw(held_out, 3, 6)) for _ in range(tests))
-        yield from (("test", draw(held_out, 7, 8, "longer")) for _ in range(tests // 2))
+        yield from (("test", draw(held_out, 7, 8, "longer")) for _ in range(longer))
 
     def first_error(self, problem: str, steps: Sequence[str]) -> int:
         gold, idle = [step.text() for step in flawless(problem)], self.neutral_steps(problem, steps)
@@ -116,21 +118,25 @@ class Stories(Task):
         return [at for at in range(len(steps)) if at not in new]
 
     def worked_checks(self, problem: Problem) -> list[WorkedCheck]:
-        """The verdict is a coin flip, so that only the labels can teach it."""
+        """Of two steps of one solution. The verdict is a coin flip, so that only the labels can teach it."""
         source = random.Random(f"check {problem.text}")
-        steps = list(solve(problem.text, source, SLIP, REDO))
-        *earlier, (right, _) = steps[: source.randint(1, len(steps))]
-        written = right.spoilt(source) if source.random() < 0.5 else right
-        shown = [*(step.chunk() for _, step in earlier), written.chunk()]
-        analysis = remark(right._replace(last=False).text(), written.result)
-        if source.random() < 0.2:  # As `annotate.steps=blank_lines` will cut them.
-            shown = "\n\n".join(shown).split("\n\n")
-            if ":" not in shown[-1] and source.random() < 0.5:
-                shown, analysis = shown[:-1], f"{shown[-2]} same"
-        # The occasional "!" keeps the two remarks apart in the model, as in the demo.
-        analysis += "!" * (analysis.endswith("different") and source.random() < 0.25)
-        verdict = source.choice(["\\boxed{Positive}", "\\boxed{Negative}"])
-        return [WorkedCheck(shown, self.shown(analysis) + verdict)]
+        steps, checks = list(solve(problem.text, source, SLIP, REDO)), []
+        for at in sorted(
+            source.sample(range(len(steps)), 2), reverse=True
+        ):  # In this order they share a prefix.
+            right = steps[at][0]
+            written = right.spoilt(source) if source.random() < 0.5 else right
+            shown = [*(step.chunk() for _, step in steps[:at]), written.chunk()]
+            analysis = remark(right._replace(last=False).text(), written.result)
+            if source.random() < 0.2:  # As `annotate.steps=blank_lines` will cut them.
+                shown = "\n\n".join(shown).split("\n\n")
+                if ":" not in shown[-1] and source.random() < 0.5:
+                    shown, analysis = shown[:-1], f"{shown[-2]} same"
+            # The occasional "!" keeps the two remarks apart in the model, as in the demo.
+            analysis += "!" * (analysis.endswith("different") and source.random() < 0.25)
+            verdict = source.choice(["\\boxed{Positive}", "\\boxed{Negative}"])
+            checks.append(WorkedCheck(shown, self.shown(analysis) + verdict))
+        return checks
 
     def shown(self, analysis: str) -> str:
         return analysis

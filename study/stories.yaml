@@ -16,15 +16,26 @@ prompts:
 
 judge: {max_tokens: 24}
 
-sft: {steps: 7000, length: 128, learning_rate: 3e-3, checkpoint_minutes: 1}
+sft: {steps: 7000, length: 160, learning_rate: 3e-3, checkpoint_minutes: 1}
 
 annotate: {problems: 256, validation_problems: 64, max_tokens: 160}
 
 label:
   stop_at_negative: false
 
-train_judge: {max_prompt_tokens: 152, length: 192, micro_batch: 3, validate_every: 50, checkpoint_minutes: 1}
+train_judge: {steps: 100, max_prompt_tokens: 152, length: 192, micro_batch: 3, validate_every: 50, checkpoint_minutes: 1}
 
 evaluate: {items: null}
 
-search: {max_tokens: 160}
+search:
+  problems: 300
+  methods: [majority, best_of_n, weighted_vote, chunk_reset, beam]
+  sizes: [2, 4, 8, 16]
+  max_tokens: 160
+
+select:
+  max_tokens: 160
+  length: 192
+  test: &test {problems: 300, responses: 4}
+
+train_policy: {max_tokens: 128, test: *test}

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
+from stepwiser_jax.training.logs import SPEEDS
+
 ROOT = Path(__file__).parents[1]
 SMALL = ROOT / "tests" / "small.yaml"
 
@@ -70,4 +72,9 @@ def summary(run_dir):
 
 
 def metrics(run_dir, stage="train_judge"):
-    return [json.loads(line) for line in (folder(run_dir, stage) / "metrics.jsonl").read_text().splitlines()]
+    return timeless(folder(run_dir, stage))
+
+
+def timeless(trained):
+    steps = map(json.loads, (trained / "metrics.jsonl").read_text().splitlines())
+    return [{name: value for name, value in step.items() if name not in SPEEDS} for step in steps]

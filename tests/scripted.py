@@ -21,7 +21,7 @@ class ScriptedSampler:
     def forget(self):
         pass
 
-    set_weights = tokens_processed = None
+    set_weights = None
 
     def sample(self, requests, sampling):
         return [self._roll(request, sampling) for request in requests]

@@ -10,7 +10,7 @@ import pytest
 from etils import epath
 
 from stepwiser_jax.training.checkpoints import load_model
-from tests.processes import SMALL, finish, folder, rows, start_hosts, wait_for
+from tests.processes import SMALL, finish, folder, metrics, rows, start_hosts, wait_for
 
 # Sizes that don't divide among the hosts.
 WORDS = ["train_judge.batch=6", "train_judge.mini_batch=3", "train_judge.steps=2", "evaluate.items=11"]
@@ -31,9 +31,8 @@ def test_two_hosts_do_each_item_once_and_get_what_one_does(command, tmp_path, me
         ids = [row["id"] for row in rows(two, stage, pattern)]
         assert len(ids) == len(set(ids)) == count
     assert rows(two, "label") == rows(one, "label")
-    logs = [(folder(run, "train_judge") / "metrics.jsonl").read_text().splitlines() for run in (one, two)]
-    for alone, together in zip(*logs, strict=True):
-        assert json.loads(together) == pytest.approx(json.loads(alone), abs=1e-3)
+    for alone, together in zip(metrics(one), metrics(two), strict=True):
+        assert together == pytest.approx(alone, abs=1e-3)
     alone, together = (
         load_model(epath.Path(folder(run, "train_judge"), "latest"), mesh) for run in (one, two)
     )

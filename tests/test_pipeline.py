@@ -4,6 +4,7 @@ import json
 import shutil
 from types import SimpleNamespace
 
+import jax.numpy as jnp
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -14,7 +15,7 @@ from stepwiser_jax.main import main
 from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.store import Folder
 from stepwiser_jax.sampling.sampler import Sampler
-from stepwiser_jax.stages import annotate
+from stepwiser_jax.stages import annotate, segment
 from stepwiser_jax.training.checkpoints import load_model
 from stepwiser_jax.training.trainer import Trainer
 from tests.processes import SMALL, folder, rows
@@ -63,6 +64,10 @@ def test_a_run_records_its_figures(finished):
     summary = json.loads((finished / "summary.json").read_text())
     assert list(summary) == ["segment", "sft", "annotate", "label", "train_judge", "evaluate", "search"]
     assert all(stage["seconds"] > 0 for stage in summary.values())
+    environment = json.loads((finished / "run.json").read_text())["environment"]
+    assert (environment["devices"], environment["software"]["numpy"]) == ({"cpu": 1}, np.__version__)
+    spent = json.loads((folder(finished, "annotate") / "stage.json").read_text())["tokens"]
+    assert summary["annotate"]["generated_tokens"] < spent < 2 * summary["annotate"]["generated_tokens"]
     stored = {
         kind: [pq.read_table(f).to_pylist() for f in finished.glob(f"samples/*/{kind}-*.parquet")]
         for kind in ("responses", "outcomes")
@@ -256,6 +261,26 @@ def test_a_mistake_ends_with_status_2_before_any_work(command, tmp_path, words, 
     assert (status, out) == (2, "")
     assert message in err
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    "allocate", [lambda: np.ones(2**48, bool), lambda: jnp.ones(2**46).block_until_ready()]
+)
+def test_running_out_of_memory_ends_with_advice(command, tmp_path, monkeypatch, allocate):
+    monkeypatch.setattr(segment, "run", lambda *_: allocate())
+    status, _, err = command("--config", SMALL, f"run_dir={tmp_path}")
+    assert (status, "out of memory" in err, "micro_batch" in err) == (2, True, True)
+
+
+def test_pickled_or_damaged_weights_are_refused(command, tiny, tmp_path):
+    torch_model("llama", tmp_path)
+    tiny.tokenizer.save(epath.Path(tmp_path))
+    (tmp_path / "rows.txt").write_text(json.dumps(SOLUTIONS))
+    judge = functools.partial(command, "judge", "--judge", tmp_path, tmp_path / "rows.txt")
+    (damaged := next(tmp_path.glob("*.safetensors"))).write_bytes(damaged.read_bytes()[:-9])
+    assert "download the model again" in judge()[2]
+    (tmp_path / "model.safetensors.index.json").rename(tmp_path / "pytorch_model.bin")
+    assert "Pickled weights" in judge()[2]
 
 
 def test_examples_skipped_for_their_length_leave_the_rest_balanced(run, run_dir):

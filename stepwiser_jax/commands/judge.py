@@ -110,7 +110,7 @@ def judge_rows(
     judge = load_step_judge(source, **changes)
     if fault := votes_fault(judge.config, temperature, votes):
         raise UserError(f"--votes: {fault}")
-    with progress("judge", len(solutions), "solution", judge.tokens_processed) as advance:
+    with progress("judge", len(solutions), "solution") as advance:
         for start in range(0, len(solutions), SHARD):
             shard = solutions[start : start + SHARD]
             judgments = judge_solutions(judge, shard, seed, temperature, stop_at_error, votes)

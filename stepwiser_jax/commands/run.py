@@ -1,6 +1,10 @@
 """The commands that take a config."""
 
+import itertools
 import json
+import sys
+
+from ruamel.yaml import YAML
 
 from stepwiser_jax import pipeline
 from stepwiser_jax.config import Config
@@ -9,7 +13,7 @@ from stepwiser_jax.planning import plan as planning
 from stepwiser_jax.report.text import describe_plan, describe_run
 from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.process import tune_process
-from stepwiser_jax.runtime.settings import load_settings
+from stepwiser_jax.runtime.settings import PACKAGED, load_settings
 
 
 def run(config: str, stages: str | None, overrides: list[str]) -> None:
@@ -33,3 +37,16 @@ def check(config: str, overrides: list[str]) -> None:
     hosts.connect()
     tune_process()
     preflight.check(settings, lambda line: hosts.on_first(lambda: print(line, flush=True)))
+
+
+def configs(config: str | None, overrides: list[str]) -> None:
+    if config is None:
+        for path in sorted(PACKAGED.glob("*.yaml")):
+            about = itertools.takewhile(
+                lambda line: line.startswith("# "), path.read_text("utf-8").splitlines()
+            )
+            print(f"{path.stem:<20}{' '.join(line[2:] for line in about).partition('. ')[0].rstrip('.')}")
+        return
+    writer = YAML(pure=True)
+    writer.width = 120
+    writer.dump(load_settings(Config, config, overrides).model_dump(mode="json"), sys.stdout)

@@ -34,12 +34,13 @@ class FieldsConfig(Settings):
 
 class TaskConfig(Settings):
     data: str | None = None
-    """Maths problems: a file, a folder, a glob, `hf:owner/name[/path]` or `tfds:NAME`."""
+    """Maths problems: a file, a folder, a glob, `hf:owner/name[/path]` or `tfds:NAME`. Set this or `custom` or
+    both, or else `chains` or `steps`."""
     fields: FieldsConfig = FieldsConfig()
     exclude: tuple[str, ...] = ()
     """Test sets whose problems are dropped from `data` or `steps`, beside those of `evaluate.data`."""
     chains: ChainsConfig | None = None
-    """Generated problems, in place of `data`."""
+    """The demo's generated problems, in place of `data`."""
     steps: str | None = None
     """Labelled steps, in place of `data`: PRM800K, Math-Shepherd or TRL's stepwise format."""
     custom: str | None = None
@@ -49,9 +50,9 @@ class TaskConfig(Settings):
     validation_share: float = Field(0.05, gt=0, lt=0.5)
     """Held out of the training problems, if the data has no validation split."""
     test_share: float = Field(0.05, gt=0, lt=0.5)
-    """Likewise."""
+    """Likewise, if it has no test split."""
     check_seconds: PositiveFloat = CHECK_SECONDS
-    """The time that math-verify gets for one answer."""
+    """The time that math-verify gets for one answer. Grades depend on it, so a change draws all samples again."""
 
     @pydantic.model_validator(mode="after")
     def _has_one_source(self) -> Self:

@@ -19,7 +19,6 @@ class GenerativeJudge:
     def __init__(self, sampler: Sampler, template: str, config: JudgeConfig) -> None:
         self.sampler, self.template, self.config = sampler, template, config
         self.set_weights, self.forget = sampler.set_weights, sampler.forget
-        self.tokens_processed = sampler.tokens_processed
         self._context = min(config.context, sampler.arch.context) - CLOSING_TOKENS
         self.longest_prompt = config.longest_prompt(sampler.arch.context)
         positive, negative = (sampler.tokenizer.encode(VERDICTS[side]) for side in (True, False))

@@ -21,6 +21,7 @@ CLOSING_TOKENS = 16
 
 class JudgeConfig(Settings):
     kind: Literal["generative", "discriminative", "classifier"] = "generative"
+    """StepWiser's, the paper's baseline, or a softmax head."""
     classes: int = Field(2, ge=2, le=3)
     """Of a classifier. The third is neutral."""
     analysis: bool = True
@@ -28,7 +29,8 @@ class JudgeConfig(Settings):
     max_tokens: PositiveInt = 3096
     """Of one reply."""
     context: PositiveInt = 8192
-    """The most tokens of prompt and reply, if the model allows as many."""
+    """The most tokens of prompt and reply, if the model allows as many. A prompt must leave room for `max_tokens`
+    or a quarter of the context, whichever is less."""
     force_verdict: bool = False
     """For weak models: open the box when the analysis ends, and allow only the two verdicts in it."""
 
@@ -101,5 +103,3 @@ class StepJudge(Protocol):
 
     def forget(self) -> None:
         """Makes what follows independent, to the last bit, of what was judged before."""
-
-    def tokens_processed(self) -> int: ...

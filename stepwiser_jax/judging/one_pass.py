@@ -18,12 +18,13 @@ from stepwiser_jax.judging.interface import JudgeConfig, Key, Reply
 from stepwiser_jax.method.chunks import CLOSE, OPEN, escape
 from stepwiser_jax.method.prompts import policy_prompt
 from stepwiser_jax.method.verdicts import Rating
-from stepwiser_jax.model.architecture import Architecture, Weights
+from stepwiser_jax.model.architecture import Architecture, Weights, multiplied_parameters
 from stepwiser_jax.model.attention import packed_attention, packed_kernel
 from stepwiser_jax.model.decoder import Decoder, linear
 from stepwiser_jax.model.heads import spread
 from stepwiser_jax.model.kernels import Attention, Kernel
 from stepwiser_jax.model.model import Model, Precision, compute_dtype
+from stepwiser_jax.runtime import meter
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.mesh import BATCH, host_mesh, replicas
 from stepwiser_jax.sampling.weights import for_sampling
@@ -63,7 +64,6 @@ class OnePassJudge:
         self._arch, self._tokenizer, self._template = model.arch, model.tokenizer, template
         self._whole_mesh, self._mesh, self._dtype = mesh, host_mesh(mesh), compute_dtype(precision, mesh)
         self._kernel = packed_kernel(attention, spread(model.arch, mesh), self._mesh, self._dtype)
-        self._tokens = 0
         self.choices = tuple(range(config.classes))
         if config.kind == "discriminative":
             self.choices = (*self._tokenizer.encode("-"), *self._tokenizer.encode("+"))
@@ -77,9 +77,6 @@ class OnePassJudge:
 
     def forget(self) -> None:
         """It keeps no cache."""
-
-    def tokens_processed(self) -> int:
-        return self._tokens
 
     def prompt(self, problem: str, steps: Sequence[str]) -> list[int]:
         """In a chat, the earlier steps have the reply +, so that no verdict waits for another."""
@@ -143,7 +140,7 @@ class OnePassJudge:
                 if not np.isfinite(chances).all():
                     raise UserError("the judge's logits are not finite: its weights are damaged")
                 found.update(zip(batch.targets[batch.trained].tolist(), chances.tolist(), strict=True))
-                self._tokens += int((batch.positions > 0).sum())
+                meter.record(int((batch.positions > 0).sum()), multiplied_parameters(self._arch))
         return found
 
 

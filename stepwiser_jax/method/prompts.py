@@ -85,9 +85,10 @@ class Prompts(Settings):
     """Each is the text of a template, or the path of a `.jinja` file."""
 
     policy: str = _POLICY
-    """Uses `problem`."""
+    """Asks the policy for a solution. Uses `problem`."""
     judge: str = _JUDGE + _SO_FAR
-    """Uses `problem`, `chunk` and, if it likes, the list `previous`."""
+    """Uses `problem`, `chunk` and, if it likes, the list `previous`. Put `chunk` last, so that a solution's prompts
+    share one prefill."""
     verdict_only: str = _VERDICT_ONLY + _SO_FAR
     """Takes the place of `judge` where there is no analysis."""
     discriminative: str = _DISCRIMINATIVE

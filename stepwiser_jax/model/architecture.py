@@ -1,5 +1,6 @@
 """The shape of a decoder, and one description of its weights for sharding, initialising and loading."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -90,6 +91,12 @@ def describe(arch: Architecture) -> dict[str, Weight]:
         "final_norm": scale,
         **({} if arch.tied else {"head": classifier if arch.classes else table}),
     }
+
+
+@functools.cache
+def multiplied_parameters(arch: Architecture) -> int:
+    """An embedding that isn't also the head is only looked up."""
+    return sum(math.prod(w.shape) for name, w in describe(arch).items() if name != "embedding" or arch.tied)
 
 
 def shardings(arch: Architecture, mesh: Mesh, rules: dict[str, str]) -> dict[str, NamedSharding]:

@@ -31,13 +31,19 @@ _CHAT_TEMPLATE = (
 
 class ScratchConfig(Settings):
     layers: PositiveInt = 3
+    """Decoder layers."""
     hidden: PositiveInt = 96
+    """The model's width."""
     mlp: PositiveInt = 256
+    """The MLP's width."""
     heads: PositiveInt = 4
+    """Query heads."""
     kv_heads: PositiveInt = 4
+    """Key and value heads."""
     vocabulary: int = pydantic.Field(320, ge=288)
     """At most this many pieces, of which 256 are bytes."""
     context: PositiveInt = 256
+    """The most tokens of a sequence."""
     rope_theta: PositiveFloat | None = None
     """Null is half the context, which suits counting positions. A larger one suits finding a word again."""
 

@@ -17,11 +17,12 @@ class ModelConfig(Settings):
     source: str | None = None
     """A Hub id or a folder, with safetensors weights and a chat template."""
     revision: str | None = None
-    """A branch, tag or commit on the Hub."""
+    """A branch, tag or commit on the Hub. A run keeps to the commit that it first resolved."""
     scratch: ScratchConfig | None = None
-    """Random weights and a new tokenizer, in place of `source`."""
+    """A Llama with random weights and a new sentencepiece tokenizer, in place of `source`."""
     precision: Precision = "auto"
-    """Of matrix products and the KV cache. `auto` is float32 on CPU and bfloat16 elsewhere."""
+    """Of matrix products and the KV cache. `auto` is float32 on CPU and bfloat16 elsewhere. Master weights are
+    always float32."""
 
     @pydantic.model_validator(mode="after")
     def _has_one_origin(self) -> Self:

@@ -19,8 +19,8 @@ from stepwiser_jax.model.kernels import kernel_fault, native_kernel
 from stepwiser_jax.model.model import Model, compute_dtype
 from stepwiser_jax.model.start import StartingModel
 from stepwiser_jax.planning.forecast import Speeds
-from stepwiser_jax.planning.hardware import CHIPS
 from stepwiser_jax.runtime import hosts
+from stepwiser_jax.runtime.chips import CHIPS
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.mesh import host_mesh, make_mesh, replicas
 from stepwiser_jax.runtime.runs import borrow

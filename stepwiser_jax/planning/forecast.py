@@ -1,17 +1,16 @@
 """Tokens and hours for each stage, from the chips' published speeds and stated assumptions. Nothing is measured."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
 
 from stepwiser_jax.config import STAGES, Config
-from stepwiser_jax.model.architecture import Architecture, describe
+from stepwiser_jax.model.architecture import Architecture, multiplied_parameters
 from stepwiser_jax.model.heads import spread
 from stepwiser_jax.model.model import compute_dtype
-from stepwiser_jax.planning.hardware import Chip
 from stepwiser_jax.planning.shapes import Shapes
+from stepwiser_jax.runtime.chips import Chip
 from stepwiser_jax.runtime.mesh import replicas
 from stepwiser_jax.search.methods import PICKERS
 
@@ -37,7 +36,7 @@ class Speeds:
     def forward(self) -> float:
         """Tokens a second through the matrices, in large batches."""
         flops = self.mesh.size * self.chip.teraflops * 1e12 * self.config.forecast.compute_efficiency
-        return flops / (2 * self._parameters)
+        return flops / (2 * multiplied_parameters(self.arch))
 
     def training(self, remat: bool) -> float:
         return self.forward / (4 if remat else 3)
@@ -49,7 +48,7 @@ class Speeds:
         rows = replicas(self.mesh) * min(sampler.rows, sampler.cache_tokens / held)
         size = 4 if compute_dtype(self.config.model.precision, self.mesh) == "float32" else 2
         read = (
-            replicas(self.mesh) * self._parameters
+            replicas(self.mesh) * multiplied_parameters(self.arch)
             + rows * held * 2 * wide.layers * wide.kv_heads * wide.head_size
         )
         bandwidth = self.mesh.size * self.chip.bandwidth * 1e9 * self.config.forecast.memory_efficiency
@@ -60,12 +59,6 @@ class Speeds:
         """Of `count` rollouts, of which every `sharing` have one prefill."""
         rate = self.decoding(length / 2, prefix)[1]
         return Cost(count * length, count * (length / rate + prefix / sharing / self.forward))
-
-    @property
-    def _parameters(self) -> int:
-        """Those that are multiplied: an embedding that isn't also the head is only looked up."""
-        weights = describe(self.arch)
-        return sum(math.prod(w.shape) for name, w in weights.items() if name != "embedding" or self.arch.tied)
 
 
 def forecast(c: Config, shapes: Shapes, mesh: Mesh, chip: Chip) -> dict[str, Any]:

@@ -1,8 +1,8 @@
-"""Accelerators' published figures, and TPU slices to compile for on a machine that has none."""
+"""TPU slices to compile for on a machine that has none."""
 
 import os
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax.experimental import topologies
@@ -11,23 +11,6 @@ from stepwiser_jax.runtime.errors import UserError
 
 GIB = 2**30
 
-
-class Chip(NamedTuple):
-    memory: float
-    """GiB that programs can use: the HBM, less what the runtime keeps."""
-    bandwidth: float
-    """GB a second."""
-    teraflops: float
-    """In bfloat16."""
-
-
-CHIPS = {
-    "TPU v4": Chip(30.75, 1230, 275),
-    "TPU v5 lite": Chip(15.75, 820, 197),
-    "TPU v5": Chip(95.74, 2460, 459),
-    "TPU v6 lite": Chip(31.24, 1640, 920),
-}
-"""By JAX's `device_kind`."""
 
 _FLAT = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
 # These generations are named by their cores, of which a chip has two.

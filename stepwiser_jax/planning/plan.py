@@ -5,9 +5,10 @@ from typing import Any
 
 from stepwiser_jax.config import STAGES, Config
 from stepwiser_jax.planning.forecast import forecast
-from stepwiser_jax.planning.hardware import CHIPS, GIB, absent_devices
+from stepwiser_jax.planning.hardware import GIB, absent_devices
 from stepwiser_jax.planning.memory import Layout, measure
 from stepwiser_jax.planning.shapes import architectures
+from stepwiser_jax.runtime.chips import CHIPS
 from stepwiser_jax.runtime.mesh import make_mesh
 
 _MARGIN = 0.97

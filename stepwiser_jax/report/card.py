@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from stepwiser_jax.judging.loading import Card
+from stepwiser_jax.report.page import TEMPLATES
 from stepwiser_jax.report.text import figure, headline, printable
 from stepwiser_jax.runtime.runs import is_run, open_folder
 from stepwiser_jax.runtime.settings import validate
@@ -20,13 +19,7 @@ def model_card(trained: Folder, notes: dict[str, Any]) -> str:
     prompt = card.judge.template(card.prompts) if card else notes["prompts"]["policy"]
     stages = {folder.stage: folder for folder in _lineage(trained)}
     settings = {stage: folder.inputs.get("settings", {}) for stage, folder in stages.items()}
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
-        trim_blocks=True,
-        keep_trailing_newline=True,
-        undefined=jinja2.StrictUndefined,
-    )
-    return templates.get_template("card.md.jinja").render(
+    return TEMPLATES.get_template("card.md.jinja").render(
         judge=card and card.judge,
         base=_base_model(trained),
         prompt=_fenced("jinja", prompt),

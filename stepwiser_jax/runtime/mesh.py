@@ -21,12 +21,16 @@ _AXES, _AUTO = (*BATCH, "tensor"), (AxisType.Auto,) * 3
 
 
 class MeshConfig(Settings):
+    """The product is the number of devices. Like the keys marked †, these repeat no finished work."""
+
     data: PositiveInt = 1
     """Copies of the weights in training."""
     fsdp: PositiveInt | None = None
-    """Ways to split weights and optimiser state in training; null takes all remaining devices."""
+    """Ways to split weights and optimiser state in training; null takes all remaining devices. It must divide the
+    hidden size."""
     tensor: PositiveInt = 1
-    """Ways to split heads, MLP and vocabulary, in training and sampling."""
+    """Ways to split heads, MLP and vocabulary, in training and sampling. It must divide the last two, and the
+    devices of one host. Where it doesn't divide the KV heads, they are copied, and the cache grows as much."""
 
 
 def make_mesh(config: MeshConfig, devices: list[jax.Device] | None = None) -> Mesh:

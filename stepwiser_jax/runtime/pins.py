@@ -1,13 +1,19 @@
 """What a run resolved at its first start, such as the commit behind a Hub name, so that restarts keep to it."""
 
+import functools
+import json
 import platform
+import subprocess
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
+import jax
 from etils import epath
 
 from stepwiser_jax.runtime.hashing import fingerprint
@@ -69,6 +75,34 @@ def download(repository: str, kind: str, revision: str | None, patterns: list[st
     return folders[0]
 
 
+def environment() -> dict[str, Any]:
+    """What this start runs on."""
+    devices = Counter(device.device_kind for device in jax.devices())
+    software = {"stepwiser-jax": metadata.version("stepwiser-jax"), **_software()}
+    return {"commit": _commit(), "software": software, "devices": dict(devices), "hosts": jax.process_count()}
+
+
+@functools.cache
+def _commit() -> str | None:
+    """Of the checkout, with `-dirty` if it has changes; or the one that pip installed from a git URL."""
+    if ((root := Path(__file__).parents[2]) / ".git").exists():
+        with suppress(OSError, subprocess.CalledProcessError):
+            command = [
+                "git",
+                "-C",
+                str(root),
+                "describe",
+                "--always",
+                "--dirty",
+                "--abbrev=40",
+                "--exclude=*",
+            ]
+            return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    origin = json.loads(metadata.distribution("stepwiser-jax").read_text("direct_url.json") or "{}")
+    return origin.get("vcs_info", {}).get("commit_id")
+
+
+@functools.cache
 def _software() -> dict[str, str]:
     package = Path(__file__).parents[1]
     found = {

@@ -4,15 +4,16 @@ import functools
 import logging
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tqdm import tqdm
 
-from stepwiser_jax.runtime import hosts
+from stepwiser_jax.runtime import hosts, meter
 
 log = logging.getLogger("stepwiser")
+
+_LINE, _LINE_SECONDS = "{desc}: {n}/{total} {unit}s, {elapsed} spent, {remaining} left{postfix}", 30
 
 
 class _BetweenBars(logging.Handler):
@@ -35,14 +36,12 @@ def log_to_stderr() -> None:
 
 
 @contextmanager
-def progress(
-    name: str, total: int, unit: str, tokens: Callable[[], int], done: int = 0
-) -> Iterator[Callable[..., None]]:
-    """Shows time left and tokens a second, read from the running count `tokens`.
+def progress(name: str, total: int, unit: str, done: int = 0) -> Iterator[Callable[..., None]]:
+    """Shows time left and tokens a second: as a bar on a terminal, and elsewhere as a plain line now and then.
 
     Yields `advance(units, **figures)`.
     """
-    start, tokens_at_start, stopped = time.monotonic(), tokens(), threading.Event()
+    start, stopped, terminal = meter.read(), threading.Event(), sys.stderr.isatty() and hosts.index() == 0
     latest: dict[str, float] = {}
 
     def advance(units: int, **figures: float) -> None:
@@ -50,17 +49,30 @@ def progress(
         bar.n += units
 
     def show() -> None:
-        if bar.disable:
-            return
-        rate = (tokens() - tokens_at_start) / (time.monotonic() - start)
-        figures = [f"{key} {value:.3g}" for key, value in latest.copy().items()]
-        bar.set_postfix_str(", ".join([f"{rate:,.0f} tokens/s", *figures] if rate else figures))
+        spent = meter.read(start)
+        speed = [f"{spent.tokens / spent.seconds:,.0f} tokens/s"] if spent.tokens else []
+        figures = ", ".join([*speed, *(f"{key} {value:.3g}" for key, value in latest.copy().items())])
+        if terminal:
+            bar.set_postfix_str(figures)
+        else:
+            log.info(
+                tqdm.format_meter(
+                    bar.n,
+                    total,
+                    spent.seconds,
+                    prefix=name,
+                    unit=unit,
+                    bar_format=_LINE,
+                    postfix=figures,
+                    initial=done,
+                )
+            )
 
     def keep_showing() -> None:  # In a thread, because one shard can take an hour.
-        while not stopped.wait(0.5 if sys.stderr.isatty() else 30):
+        while not stopped.wait(0.5 if terminal else _LINE_SECONDS):
             show()
 
-    with tqdm(desc=name, total=total, initial=done, unit=unit, smoothing=0, disable=hosts.index() > 0) as bar:
+    with tqdm(desc=name, total=total, initial=done, unit=unit, smoothing=0, disable=not terminal) as bar:
         ticker = threading.Thread(target=keep_showing, daemon=True)
         ticker.start()
         try:

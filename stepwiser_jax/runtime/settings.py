@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import pydantic
 from etils import epath
+from pydantic.fields import FieldInfo
 from ruamel.yaml import YAML, YAMLError
 
 from stepwiser_jax.runtime.errors import UserError
@@ -90,9 +91,13 @@ def keys_of(cls: type[Settings]) -> Iterator[str]:
     """Every dotted key of `cls`, sections included."""
     for name, field in cls.model_fields.items():
         yield name
-        for option in typing.get_args(field.annotation) or (field.annotation,):
-            if isinstance(option, type) and issubclass(option, Settings):
-                yield from (f"{name}.{key}" for key in keys_of(option))
+        if section := section_of(field):
+            yield from (f"{name}.{key}" for key in keys_of(section))
+
+
+def section_of(field: FieldInfo) -> type[Settings] | None:
+    options = typing.get_args(field.annotation) or (field.annotation,)
+    return next((each for each in options if isinstance(each, type) and issubclass(each, Settings)), None)
 
 
 def _locate(source: str, beside: epath.Path) -> epath.Path:

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from etils import epath
 
-from stepwiser_jax.runtime import hosts
+from stepwiser_jax.runtime import hosts, meter
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import fingerprint
 from stepwiser_jax.runtime.progress import progress
@@ -99,7 +99,7 @@ class Folder:
         }
         self.path = run_dir / stage / fingerprint(self.inputs)
         self._record = self.path / "stage.json"
-        self._started: float | None = None
+        self._started: meter.Reading | None = None
 
     def identity(self) -> str:
         return f"{self.stage}/{self.path.name}"
@@ -114,22 +114,28 @@ class Folder:
 
     def run(self, work: Callable[[], dict[str, Any]]) -> None:
         """Does the stage's `work` on all hosts, and commits the first host's summary."""
-        if hosts.index() == 0:
-            spent = read_record(self._record)["seconds"] if self._record.exists() else 0
-            self._started = time.monotonic() - spent
-        hosts.on_first(self.save_clock)
-        summary = work()
+        earlier = hosts.on_first(lambda: read_record(self._record) if self._record.exists() else {})
+        self._started, self._earlier = meter.read(), earlier
+        self.save_clock()
         hosts.wait()
-        done = self.path / "done.json"
-        hosts.on_first(lambda: write_record(done, {"summary": {**summary, "seconds": self.save_clock()}}))
+        summary = work()
+        tokens, done = sum(hosts.gather(meter.read(self._started).tokens)), self.path / "done.json"
+        hosts.on_first(
+            lambda: write_record(done, {"summary": {**summary, "seconds": self.save_clock(tokens)}})
+        )
         _until_visible(done.exists, done)
 
-    def save_clock(self) -> float:
-        """Records the time spent so far, so that a stage's `seconds` counts across restarts."""
-        if self._started is None:  # Only the first host keeps the clock.
+    def save_clock(self, tokens: int | None = None) -> float:
+        """Records the time and tokens spent so far, so that they count across restarts.
+
+        The first host keeps the clock. Without this start's `tokens`, it takes each host to have done as many.
+        """
+        if self._started is None or hosts.index() > 0:
             return 0
-        seconds = round(time.monotonic() - self._started, 2)
-        write_record(self._record, {"inputs": self.inputs, "seconds": seconds})
+        spent = meter.read(self._started)
+        seconds = round(self._earlier.get("seconds", 0) + spent.seconds, 2)
+        tokens = self._earlier.get("tokens", 0) + (hosts.count() * spent.tokens if tokens is None else tokens)
+        write_record(self._record, {"inputs": self.inputs, "seconds": seconds, "tokens": tokens})
         return seconds
 
     def part(self, name: str) -> "Folder":
@@ -176,7 +182,6 @@ class Folder:
         items: Sequence[T],
         size: int,
         work: Callable[[list[T]], Sequence[Row]],
-        tokens: Callable[[], int] = lambda: 0,
     ) -> None:
         """Commits `work(shard)` for every shard of `size` items that isn't committed yet."""
         shards = grain.MapDataset.source(items).batch(size, batch_fn=list) if items else []
@@ -184,7 +189,7 @@ class Folder:
         number = {name: at for at, name in enumerate(sizes)}
         missing = self.missing(list(sizes))
         done = len(items) - sum(sizes[name] for name in missing)
-        with progress(f"{self.stage} {prefix}", len(items), "item", tokens, done) as advance:
+        with progress(f"{self.stage} {prefix}", len(items), "item", done) as advance:
             for name in self.make(missing, lambda name: work(shards[number[name]])):
                 advance(sizes[name])
 

@@ -25,15 +25,17 @@ class ChatConfig(Settings):
     model: str
     """The name that the server knows; with no `url`, a Hub id or a folder, which the run's own devices serve."""
     url: Annotated[str | None, SPEED_ONLY] = None
-    """Such as `http://localhost:8000/v1`."""
+    """An OpenAI-compatible server, such as `http://localhost:8000/v1`."""
     key_variable: Annotated[str, SPEED_ONLY] = "STEPWISER_TEACHER_KEY"
-    """The environment variable that holds the key, if the server wants one."""
+    """The environment variable that holds the key, if the server wants one. The key is never stored."""
     concurrency: Annotated[PositiveInt, SPEED_ONLY] = 32
     """Requests at once, from each host."""
     timeout: Annotated[PositiveFloat, SPEED_ONLY] = 600
     """Seconds of silence after which a request is made again."""
     retries: Annotated[NonNegativeInt, SPEED_ONLY] = 8
+    """Of a request that times out or finds the server busy."""
     temperature: NonNegativeFloat = 0.7
+    """The teacher's."""
     max_tokens: PositiveInt = 8192
     """Of one reply."""
 

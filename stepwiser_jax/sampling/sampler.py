@@ -10,10 +10,11 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from pydantic import Field, PositiveInt
 
-from stepwiser_jax.model.architecture import Weights
+from stepwiser_jax.model.architecture import Weights, multiplied_parameters
 from stepwiser_jax.model.heads import spread
 from stepwiser_jax.model.kernels import Attention
 from stepwiser_jax.model.model import Model, Precision, compute_dtype
+from stepwiser_jax.runtime import meter
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.mesh import BATCH, host_mesh, replicas
@@ -34,15 +35,19 @@ _FEWEST_ROWS = 16
 
 
 class SamplerConfig(Settings):
+    """A replica is a data x fsdp slice of the mesh. Like the keys marked †, these repeat no finished work."""
+
     rows: PositiveInt = 64
     """Rollouts decoded at once, per replica."""
     cache_tokens: int = Field(16384, ge=64)
-    """Size of the KV cache, per replica. When it is full, rollouts wait."""
+    """Size of the KV cache, per replica. It must hold the longest prompt with its rollout; when it is full,
+    rollouts wait."""
     page_size: PositiveInt = 16
     """Tokens per cache page, and the most that a row decodes between visits to the host."""
     prefill_tokens: PositiveInt = 256
     """Prompt tokens computed at once, per replica."""
     attention: Attention = "auto"
+    """The platform's own kernel where it can be used, or plain JAX."""
 
     @classmethod
     def holding(cls, length: int) -> "SamplerConfig":
@@ -114,9 +119,6 @@ class Sampler:
             Scheduler(self._config.rows, self._pages, self._config.page_size)
             for _ in range(replicas(self._mesh))
         ]
-
-    def tokens_processed(self) -> int:
-        return self.counts.prefilled + self.counts.generated
 
     def cache_use(self) -> tuple[int, int]:
         """The tokens of cache that running rollouts hold, and the distinct tokens that are in it."""
@@ -200,7 +202,8 @@ class Sampler:
             self._cache = steps.copy(self._mesh, self._cache, *self._join(pairs))
         for replica, setup in zip(self._replicas, setups, strict=True):
             replica.settle(setup)
-            self.counts.prefilled += sum(len(chain[-1].tokens) for chain in setup.prefills)
+            self.counts.prefilled += (computed := sum(len(chain[-1].tokens) for chain in setup.prefills))
+            meter.record(computed, multiplied_parameters(self.arch))
 
     def _decode(self, rule: Rule, sampling: Sampling) -> list[Rollout]:
         page_size, running = self._config.page_size, [replica.running.copy() for replica in self._replicas]
@@ -223,6 +226,7 @@ class Sampler:
             np.int32(fewest),
         )
         tokens, logprobs, counts = (array.tolist() for array in jax.device_get(burst))
+        meter.record(sum(counts), multiplied_parameters(self.arch))
         if backlog:
             self.counts.slots += len(counts) * max(counts)
             self.counts.live_slots += sum(counts)

@@ -105,9 +105,6 @@ class Searcher:
         if self.judge:
             self.judge.forget()
 
-    def tokens_processed(self) -> int:
-        return self.policy.sampler.tokens_processed() + (self.judge.tokens_processed() if self.judge else 0)
-
     def complete(self, drafts: Mapping[Key, Draft]) -> list[Draft]:
         """Writes each to its end, with no judge."""
         return [attempt.draft for attempt in self._draw(drafts, self.sampling)]

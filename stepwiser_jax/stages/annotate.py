@@ -40,6 +40,7 @@ class AnnotateConfig(Settings):
     problems: PositiveInt | None = None
     """Training problems to use, before the pass-rate filter; null for all."""
     validation_problems: PositiveInt = 256
+    """Likewise."""
     responses: int = Field(16, ge=2)
     """Per problem. Problems whose responses are all right or all wrong are dropped."""
     solutions: PositiveInt = 16
@@ -55,10 +56,12 @@ class AnnotateConfig(Settings):
     stop_when_enough: bool = False
     """Stop at the number of examples that `train_judge` will read, labelling few solutions of many problems."""
     temperature: PositiveFloat = 1.0
+    """Of responses and rollouts."""
     max_tokens: PositiveInt = 8192
     """Of a response, and of a prefix with its rollout."""
     shard_problems: PositiveInt = 256
-    """Problems per committed shard."""
+    """Problems per committed shard: the most that an interruption loses on each host. Samples are stored by shard,
+    so a change draws them again."""
 
 
 @dataclass(frozen=True)
@@ -130,10 +133,10 @@ class _Annotator:
             f"{split}-{ranks.start:03d}-{start // size:05d}": (problems[start : start + size], ranks)
             for ranks, start in itertools.product(passes, range(0, len(problems), size))
         }
-        names, tokens = list(shards), self.policy.sampler.tokens_processed
+        names = list(shards)
         missing = set(self.folder.missing(names))
         done = sum(len(shards[name][0]) for name in shards.keys() - missing)
-        with progress(f"annotate {split}", len(passes) * len(problems), "problem", tokens, done) as advance:
+        with progress(f"annotate {split}", len(passes) * len(problems), "problem", done) as advance:
 
             def commit(wave: list[str]) -> None:
                 todo = [name for name in wave if name in missing]

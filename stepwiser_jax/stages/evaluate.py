@@ -84,11 +84,24 @@ def run(
             judgments = judge_solutions(judge, shard, seed, config.temperature, True, config.votes)
             return [{"id": item.id, **judgment} for item, judgment in zip(shard, judgments, strict=True)]
 
-        folder.fill(name, items, SHARD, predict, judge.tokens_processed)
+        folder.fill(name, items, SHARD, predict)
         if name == "after" and hosts.index() == 0:
             # Chosen by its label alone, and judged as the `judge` command would.
             shown = next((item for item in items if 0 < item.label < len(item.steps) - 1), items[0])
             truth = {"problem": shown.problem, "chunks": shown.steps, "label": shown.label}
+            folder.write(
+                "items",
+                [
+                    {
+                        "id": i.id,
+                        "subset": i.subset,
+                        "problem": i.problem,
+                        "chunks": i.steps,
+                        "label": i.label,
+                    }
+                    for i in items
+                ],
+            )
             folder.write("example", [{**judge_solutions(judge, [shown])[0], **truth}])
         rows = list(folder.rows(name))
         if name == "after":

@@ -30,6 +30,7 @@ Shards = Iterator[tuple[str, list[Row]]]
 
 class LabelConfig(Settings):
     rule: RuleName = "rel_ratio"
+    """How Q before and after a chunk gives its label."""
     gamma: PositiveFloat = 0.7
     """For `rel_ratio`."""
     alpha: NonNegativeFloat = 0.8
@@ -133,7 +134,7 @@ def _consult(judge: StepJudge, folder: Folder) -> None:
         ]
 
     folder.await_shards(hosts.on_first(lambda: folder.names("solutions-train")))
-    folder.fill("second", list(folder.rows("solutions-train")), SHARD, verdicts, judge.tokens_processed)
+    folder.fill("second", list(folder.rows("solutions-train")), SHARD, verdicts)
 
 
 def _choose(config: LabelConfig, seed: int, folder: Folder) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from stepwiser_jax.runtime.progress import log
 from stepwiser_jax.runtime.store import Folder, Row
 from stepwiser_jax.stages.cases import Case
 from stepwiser_jax.training.grpo import GrpoConfig, grpo_step
-from stepwiser_jax.training.loop import Metrics
+from stepwiser_jax.training.logs import Metrics
 from stepwiser_jax.training.losses import Loss, WeightedLoss
 from stepwiser_jax.training.packing import Example, pack
 from stepwiser_jax.training.supervised import supervised_update
@@ -28,8 +28,6 @@ _REPLY_SHARD = 1024
 
 
 class TrainJudgeConfig(GrpoConfig):
-    """For a judge that reads a solution in one pass, `batch` and `mini_batch` count solutions."""
-
     rejection_sampling: bool = False
     """Fine-tune a generative judge on its own right replies, in place of GRPO."""
     resample: NonNegativeInt = 0
@@ -37,13 +35,15 @@ class TrainJudgeConfig(GrpoConfig):
     weigh_by_confidence: bool = False
     """Scale each example's loss by its label's confidence."""
     min_prompt_tokens: NonNegativeInt = 0
+    """Examples with shorter prompts are skipped and counted, and the rest balanced again."""
     max_prompt_tokens: PositiveInt = 3096
-    """Examples with shorter or longer prompts are skipped and counted."""
+    """Likewise, with longer ones."""
     validation_temperature: NonNegativeFloat = 0.0
-    """The judge's."""
+    """The judge's, in validation."""
     validate_every: PositiveInt = 20
-    """Steps."""
+    """In steps."""
     validation_examples: int = Field(1024, ge=2)
+    """The most that are used."""
 
     def uses_grpo(self, asking: JudgeConfig) -> bool:
         return not (asking.one_pass or self.rejection_sampling)
@@ -152,7 +152,7 @@ def right_replies(
                 rows.append({"case": at, **asdict(example)})
         return rows
 
-    folder.fill("replies", range(len(cases)), _REPLY_SHARD, draw, judge.tokens_processed)
+    folder.fill("replies", range(len(cases)), _REPLY_SHARD, draw)
     if not (rows := list(folder.rows("replies"))):
         raise UserError(
             "the starting model gave no right verdict to fine-tune on; try judge.force_verdict=true"

@@ -38,11 +38,15 @@ class SearchConfig(Settings):
     path_score: PathScore = "min"
     """For weighted voting and beam search. Best-of-N is reported for every path score."""
     temperature: NonNegativeFloat = 1.0
+    """The policy's, in every method."""
     top_k: PositiveInt | None = None
+    """The policy's."""
     top_p: float = Field(1.0, gt=0, le=1)
+    """The policy's."""
     max_tokens: PositiveInt = 8192
     """Of a solution, not counting rejected chunks."""
     judge_temperature: NonNegativeFloat = 0.0
+    """0 is greedy."""
 
     def ways(self) -> list[Way]:
         """Plain sampling and the paper's chunk-reset come first."""
@@ -94,7 +98,7 @@ def run(
     chosen = context.task.splits["test"][: config.problems]
     if not (problems := [problem for problem in chosen if policy.fits(problem.text)]):
         raise UserError("every test problem fills the model's context")
-    folder.fill("solutions", problems, _SHARD, solve, searcher.tokens_processed)
+    folder.fill("solutions", problems, _SHARD, solve)
     counts = {"problems": len(problems), "too_long": len(chosen) - len(problems)}
     return counts | hosts.on_first(lambda: _summarise(folder))
 

@@ -19,13 +19,15 @@ class SegmentConfig(Settings):
     problems: PositiveInt | None = None
     """How many training problems to use; null for all."""
     teacher: TeacherConfig | None = None
-    """Segments the base model's own responses. The keys below are for this case."""
+    """Has a model segment the base model's own responses, in place of a rule. The keys below are for this case."""
     responses: PositiveInt = 16
     """Per problem."""
     keep: PositiveInt = 4
     """The most correct, distinct responses kept per problem."""
     temperature: PositiveFloat = 1.0
+    """Of those responses."""
     max_tokens: PositiveInt = 8192
+    """Of one of them."""
     compared_problems: PositiveInt = 256
     """Validation problems on which the model is compared before and after `sft`."""
 

@@ -37,6 +37,7 @@ class SelectConfig(sft.SftConfig):
     responses: int = Field(16, ge=2)
     """Per problem."""
     temperature: PositiveFloat = 1.0
+    """Of those responses."""
     max_tokens: PositiveInt = 8192
     """Of a response."""
     path_score: PathScore = "mean"
@@ -108,7 +109,6 @@ def _choose(config: SelectConfig, context: Context, policy: Policy, judge: StepJ
         problems,
         _SHARD,
         choose,
-        lambda: policy.sampler.tokens_processed() + judge.tokens_processed(),
     )
 
 

@@ -47,9 +47,7 @@ def run(
     def segment(name: str) -> list[Row]:
         return _segment(asking, teacher, template, folder.table(sources[name]).to_pylist())
 
-    with progress(
-        "segment teacher", len(sources), "shard", lambda: 0, len(sources) - len(missing)
-    ) as advance:
+    with progress("segment teacher", len(sources), "shard", len(sources) - len(missing)) as advance:
         for _ in folder.make(missing, segment):
             advance(1)
     return hosts.on_first(
@@ -86,7 +84,7 @@ def _respond(config: SegmentConfig, context: Context, base: Policy, folder: Fold
         return rows
 
     problems = context.task.splits["train"][: config.problems]
-    folder.fill("responses", problems, _SHARD, kept, base.sampler.tokens_processed)
+    folder.fill("responses", problems, _SHARD, kept)
     return trial.run(base, folder, "compared", find_paragraphs)
 
 

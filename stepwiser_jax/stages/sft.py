@@ -16,7 +16,8 @@ from stepwiser_jax.runtime.progress import log
 from stepwiser_jax.runtime.store import Folder
 from stepwiser_jax.stages.context import Context
 from stepwiser_jax.tasks.task import Problem
-from stepwiser_jax.training.loop import Metrics, epochs, train
+from stepwiser_jax.training.logs import Metrics
+from stepwiser_jax.training.loop import epochs, train
 from stepwiser_jax.training.losses import Loss
 from stepwiser_jax.training.packing import Batch, Example, pack
 from stepwiser_jax.training.programs import TrainerConfig
@@ -73,7 +74,7 @@ def tune(
         return supervised_update(trainer, list(share.values()))
 
     batches = epochs(grain.MapDataset.source(rows), config.batch, steps, seed)
-    history = train(trainer, batches, steps, take_step, folder, lambda: trainer.tokens_processed)
+    history = train(trainer, batches, steps, take_step, folder)
     return {
         "examples": len(kept),
         "too_long": dropped,

@@ -1,15 +1,18 @@
 """Trains the judge on the labelled steps, and keeps the step that validates best."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
-from stepwiser_jax.judging.interface import JudgeConfig
+from stepwiser_jax.data.solutions import Solution
+from stepwiser_jax.judging.interface import JudgeConfig, StepJudge
+from stepwiser_jax.judging.judge import SHARD, judge_solutions
 from stepwiser_jax.judging.loading import CARD
 from stepwiser_jax.model.model import Model
 from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
-from stepwiser_jax.runtime.store import Folder, read_record, write_record
+from stepwiser_jax.runtime.store import Folder, Row, read_record, write_record
 from stepwiser_jax.stages.annotate import SPLITS
 from stepwiser_jax.stages.cases import Cases, Steps, step_accuracy
 from stepwiser_jax.stages.context import Context
@@ -17,6 +20,8 @@ from stepwiser_jax.stages.objectives import FineTuning, Grpo, TrainJudgeConfig, 
 from stepwiser_jax.training.checkpoints import load_notes
 from stepwiser_jax.training.loop import Validation, epochs, train
 from stepwiser_jax.training.trainer import Trainer
+
+_SHOWN = 256
 
 
 def run(
@@ -68,10 +73,11 @@ def run(
         if grpo
         else FineTuning(config, trainer, length),
         folder,
-        lambda: judge.tokens_processed() + trainer.tokens_processed,
         Validation(config.validate_every, validate),
     )
     hosts.on_first(lambda: write_record(folder.path / CARD, context.card(asking).model_dump()))
+    judge.set_weights(context.load(folder.path / "best").weights)
+    _judge_for_reading(judge, min(_SHOWN, config.validation_examples), labelled, folder)
     # Not from the history: steps that were repeated on another mesh may have scored differently.
     best_step, best = load_notes(folder.path / "best")
     return {
@@ -84,3 +90,13 @@ def run(
         "best_step": best_step,
         "collapse": collapse(history) if grpo else None,
     }
+
+
+def _judge_for_reading(judge: StepJudge, count: int, labelled: Folder, folder: Folder) -> None:
+    """Stores the greedy judgments of the first validation solutions, which the report shows beside their labels."""
+
+    def judged(rows: list[Row]) -> list[Row]:
+        solutions = [Solution(row["id"], row["problem"], row["chunks"]) for row in rows]
+        return [dict(judgment) for judgment in judge_solutions(judge, solutions)]
+
+    folder.fill("judged", list(itertools.islice(labelled.rows("solutions-validation"), count)), SHARD, judged)

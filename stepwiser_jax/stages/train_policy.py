@@ -25,7 +25,8 @@ from stepwiser_jax.stages.context import Context
 from stepwiser_jax.stages.trial import TrialConfig, gain, qualities
 from stepwiser_jax.tasks.task import Status
 from stepwiser_jax.training.grpo import GrpoConfig, grpo_step
-from stepwiser_jax.training.loop import Metrics, epochs, train
+from stepwiser_jax.training.logs import Metrics
+from stepwiser_jax.training.loop import epochs, train
 from stepwiser_jax.training.packing import Example
 from stepwiser_jax.training.trainer import Trainer
 
@@ -33,11 +34,8 @@ from stepwiser_jax.training.trainer import Trainer
 class TrainPolicyConfig(GrpoConfig):
     steps: PositiveInt = 200
     batch: PositiveInt = 256
-    """Problems per step."""
     mini_batch: PositiveInt = 64
-    """Of those, per update."""
     group: int = Field(8, ge=2)
-    """Responses per problem."""
     outcome_weight: NonNegativeFloat = 1.0
     """Of the advantage from the final answer."""
     step_weight: NonNegativeFloat = 1.0
@@ -82,7 +80,6 @@ def run(
         config.steps,
         PolicyStep(config, searcher, trainer, reference),
         folder,
-        lambda: searcher.tokens_processed() + trainer.tokens_processed,
     )
     policy.sampler.set_weights(trainer.weights)
     return {

@@ -67,7 +67,7 @@ class Trial:
                 if row["responses"]
             ]
 
-        folder.fill(name, self.problems, _SHARD, measure, policy.sampler.tokens_processed)
+        folder.fill(name, self.problems, _SHARD, measure)
         if not (rows := list(folder.rows(name))):
             raise UserError("every held-out problem fills the model's context")
         return _summarise(rows)

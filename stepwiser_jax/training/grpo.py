@@ -21,20 +21,25 @@ from stepwiser_jax.training.trainer import Trainer
 class GrpoConfig(TrainerConfig):
     learning_rate: PositiveFloat = 1e-6
     steps: PositiveInt = 800
+    """Each draws one batch."""
     batch: PositiveInt = 1024
-    """Prompts per step."""
+    """Prompts per step; for a judge that reads a solution in one pass, solutions."""
     mini_batch: PositiveInt = 256
     """Of those, per update."""
     group: int = Field(4, ge=2)
     """Replies per prompt."""
     temperature: PositiveFloat = 1.0
+    """Of the replies, and of their log-probabilities in the loss."""
     clip_low: float = Field(0.2, gt=0, lt=1)
+    """The ratio is clipped at 1 less this."""
     clip_high: PositiveFloat = 0.28
+    """And at 1 plus this."""
     ratio_cap: float = Field(3.0, gt=1)
     """The cap on the ratio where the advantage is negative."""
     kl: NonNegativeFloat = 0.0
     """The weight of the KL term to the starting model, which is in memory only if this isn't 0."""
     normalisation: Literal["grpo", "dr_grpo"] = "grpo"
+    """Dr. GRPO divides neither by the rewards' deviation nor by the replies' own lengths."""
     length: Annotated[PositiveInt | None, SPEED_ONLY] = None
     """Tokens per packed row; never fewer than the longest prompt and reply."""
 

@@ -1,6 +1,5 @@
 """The one training loop. Its caller supplies the batches and what a step does with one."""
 
-import json
 import signal
 import threading
 import time
@@ -10,16 +9,14 @@ from typing import Any, NamedTuple
 
 import grain
 
-from stepwiser_jax.runtime import hosts
+from stepwiser_jax.runtime import hosts, meter
 from stepwiser_jax.runtime.errors import Preempted
 from stepwiser_jax.runtime.progress import progress
-from stepwiser_jax.runtime.store import Folder, write_text
+from stepwiser_jax.runtime.store import Folder
 from stepwiser_jax.training.checkpoints import Checkpoints
+from stepwiser_jax.training.logs import Metrics, logging_to, speeds
 from stepwiser_jax.training.trainer import Trainer
 
-Metrics = dict[str, Any]
-
-_LOG_SECONDS = 30
 _SHOWN = ("loss", "reward", "judge_score", "steps")
 
 
@@ -52,7 +49,6 @@ def train(
     steps: int,
     take_step: Callable[[Any, list[Metrics]], Metrics],
     folder: Folder,
-    tokens: Callable[[], int],
     validation: Validation | None = None,
 ) -> list[Metrics]:
     """Trains from the checkpoint in `latest`, if any, up to `steps`. Returns the metrics of all steps.
@@ -69,10 +65,14 @@ def train(
             trainer.progress = saved = latest.restore(**trainer.progress)
             history = saved["notes"]["metrics"]
             iterator.set_state(saved["notes"]["data"])
-        saved_at = logged_at = time.monotonic()
-        with progress(folder.stage, steps, "step", tokens, done=len(history)) as advance:
+        saved_at = time.monotonic()
+        with (
+            logging_to(folder, history) as log,
+            progress(folder.stage, steps, "step", len(history)) as advance,
+        ):
             for step in range(len(history) + 1, steps + 1):
-                metrics = {"step": step, **take_step(next(iterator), history)}
+                start = meter.read()
+                metrics = {"step": step, **take_step(next(iterator), history), **speeds(meter.read(start))}
                 if validation and (step % validation.every == 0 or step == steps):
                     metrics["validation_accuracy"] = validation.accuracy()
                     best.offer(step, metrics["validation_accuracy"])
@@ -86,20 +86,11 @@ def train(
                     saved_at = time.monotonic()
                 if votes["stop"]:
                     break
-                if time.monotonic() - logged_at >= _LOG_SECONDS:
-                    logged_at = _write_log(folder, history)
+                log()
                 advance(1, **{name: metrics[name] for name in _SHOWN if metrics.get(name) is not None})
-    _write_log(folder, history)
     if hosts.total(stop=terminated.is_set())["stop"]:
         raise Preempted(f"{folder.stage} is saved at step {len(history)}; the same command resumes it")
     return history
-
-
-def _write_log(folder: Folder, history: list[Metrics]) -> float:
-    # Written whole: object stores can't append, and a resumed run must not repeat lines.
-    if hosts.index() == 0:
-        write_text(folder.path / "metrics.jsonl", "".join(json.dumps(metrics) + "\n" for metrics in history))
-    return time.monotonic()
 
 
 @contextmanager

@@ -21,18 +21,26 @@ from stepwiser_jax.training.packing import Batch
 
 class TrainerConfig(Settings):
     learning_rate: PositiveFloat = 1e-5
+    """AdamW's."""
     schedule: Literal["constant", "cosine"] = "constant"
+    """After the warm-up. A cosine goes down to 0."""
     warmup_updates: NonNegativeInt = 0
+    """Over which the rate rises."""
     weight_decay: NonNegativeFloat = 0.01
+    """AdamW's."""
     max_gradient_norm: PositiveFloat = 1.0
+    """Gradients are clipped to it."""
     lora: LoraConfig | None = None
-    """Train low-rank adapters in place of the weights."""
+    """Train low-rank adapters on each layer's matrices, and freeze the weights. They usually want about 10 times
+    the learning rate."""
     micro_batch: Annotated[PositiveInt, SPEED_ONLY] = 1
     """Packed rows per data x fsdp slice in one forward pass; gradients accumulate over the rest."""
     remat: Annotated[bool, SPEED_ONLY] = True
     """Recompute each layer in the backward pass: far less memory for a third more arithmetic."""
     attention: Annotated[Attention, SPEED_ONLY] = "auto"
+    """As for the sampler."""
     checkpoint_minutes: Annotated[NonNegativeFloat, SPEED_ONLY] = 10.0
+    """Between saves, which are written in the background."""
 
 
 def make_optimiser(config: TrainerConfig, updates: int) -> optax.GradientTransformation:

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from stepwiser_jax.model.architecture import Weights
+from stepwiser_jax.model.architecture import Weights, multiplied_parameters
 from stepwiser_jax.model.attention import packed_kernel
 from stepwiser_jax.model.heads import spread
 from stepwiser_jax.model.model import Model, Precision, compute_dtype
-from stepwiser_jax.runtime import hosts
+from stepwiser_jax.runtime import hosts, meter
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.mesh import host_mesh, replicas
 from stepwiser_jax.training.losses import Baselines, Loss
@@ -38,7 +38,6 @@ class Trainer:
         seed: int = 0,
     ) -> None:
         self.config, self.arch, self.tokenizer = config, model.arch, model.tokenizer
-        self.tokens_processed = 0
         self._rows, dtype = config.micro_batch * replicas(host_mesh(mesh)), compute_dtype(precision, mesh)
         kernel = packed_kernel(config.attention, spread(model.arch, mesh), host_mesh(mesh), dtype)
         # Hosts that ran different programs would hang in each other's collectives.
@@ -68,7 +67,8 @@ class Trainer:
 
     def micro_batches(self, rows: Sequence[Batch]) -> list[Batch]:
         """Joins this host's `rows` with the others'. A host that has fewer adds empty ones."""
-        self.tokens_processed += sum(int((row.positions > 0).sum()) + 1 for row in rows)
+        tokens = sum(int((row.positions > 0).sum()) + 1 for row in rows)
+        meter.record(tokens, multiplied_parameters(self.arch), backward=True)
         most, length = max(hosts.gather((len(rows), len(rows[0].tokens) if rows else 0)))
         padded = [*rows, *[empty_row(length)] * (most - len(rows))]
         return jax.make_array_from_process_local_data(self._programs.by_row, list(stack(padded, self._rows)))

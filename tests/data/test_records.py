@@ -32,7 +32,9 @@ JSON = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
     max_leaves=8,
 )
-NAMES = "id problem question answer solution steps label messages prompt Body final_answer_correct first_error step_scores"
+NAMES = (
+    "id problem question answer solution steps label messages prompt Body final_answer_correct first_error"
+)
 
 
 def table(rows=ROWS, above="", names=None, **dialect):

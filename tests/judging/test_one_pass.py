@@ -12,6 +12,7 @@ from stepwiser_jax.judging.interface import JudgeConfig
 from stepwiser_jax.judging.one_pass import OnePassJudge
 from stepwiser_jax.model import huggingface
 from stepwiser_jax.model.model import Model
+from stepwiser_jax.runtime import meter
 from stepwiser_jax.training.lora import LoraConfig
 from stepwiser_jax.training.losses import WeightedLoss
 from stepwiser_jax.training.packing import pack
@@ -44,8 +45,9 @@ def pair(tmp_path_factory, tiny, mesh):
 def test_a_classifier_gives_transformers_probabilities_for_all_steps_in_one_pass(pair, mesh):
     reference, model = pair["classifier"]
     judge = OnePassJudge(model, mesh, "{{ problem }}", THREE)
+    start = meter.read()
     steps = Judge(judge).judge("p", STEPS)["steps"]
-    assert judge.tokens_processed() == len(judge.prompt("p", STEPS)) - 1
+    assert meter.read(start).tokens == len(judge.prompt("p", STEPS)) - 1
     for at, step in enumerate(steps, 1):
         logits = reference(torch.tensor([judge.prompt("p", STEPS[:at])])).logits[0, -1]
         wrong, right, neutral = logits.softmax(0).tolist()

@@ -2,9 +2,9 @@ import pytest
 
 from stepwiser_jax.config import Config
 from stepwiser_jax.planning.forecast import forecast
-from stepwiser_jax.planning.hardware import CHIPS
 from stepwiser_jax.planning.memory import Layout
 from stepwiser_jax.planning.shapes import architectures
+from stepwiser_jax.runtime.chips import CHIPS
 from stepwiser_jax.runtime.settings import load_settings
 from tests.processes import SMALL
 

@@ -1,11 +1,23 @@
 import re
+import sys
 
-from stepwiser_jax.runtime.progress import progress
+import pytest
+
+from stepwiser_jax.runtime import meter
+from stepwiser_jax.runtime.progress import log_to_stderr, progress
 
 
-def test_a_bar_shows_time_left_and_tokens_a_second(capsys):
-    tokens = [0]
-    with progress("work", 4, "step", lambda: tokens[0], done=1) as advance:
-        tokens[0] = 1000
+@pytest.mark.parametrize(
+    ("terminal", "pattern"),
+    [
+        (True, r"(?s).*\r.*2/4 \[\d+:\d+<\d+:\d+, .* tokens/s, loss 0.5\]\n"),
+        (False, r"work: 2/4 steps, \d+:\d+ spent, \d+:\d+ left, [\d,]+ tokens/s, loss 0.5\n"),
+    ],
+)
+def test_progress_is_a_bar_on_a_terminal_and_plain_lines_elsewhere(capsys, monkeypatch, terminal, pattern):
+    log_to_stderr()
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    with progress("work", 4, "step", done=1) as advance:
+        meter.record(1000, parameters=1)
         advance(1, loss=0.5)
-    assert re.search(r"2/4 \[\d+:\d+<\d+:\d+, .* tokens/s, loss 0.5\]", capsys.readouterr().err)
+    assert re.fullmatch(pattern, capsys.readouterr().err)

@@ -1,11 +1,11 @@
-import re
+import runpy
 from pathlib import Path
 
 import pytest
 
 from stepwiser_jax.config import Config
 from stepwiser_jax.runtime.errors import UserError
-from stepwiser_jax.runtime.settings import PACKAGED, keys_of, load_settings
+from stepwiser_jax.runtime.settings import PACKAGED, load_settings
 from stepwiser_jax.stages.sft import SftConfig
 
 
@@ -98,11 +98,17 @@ def test_only_settings_that_decide_results_are_in_a_fingerprint():
     assert SftConfig(micro_batch=4, remat=False, batch=32, steps=9).identity() == {"steps": 9}
 
 
-def test_the_manual_lists_every_key():
-    keys = list(keys_of(Config))
-    leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
-    manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
-    listed = {
-        key for cell in re.findall(r"^\| (`.*?) \|", manual, re.M) for key in re.findall("`(.*?)`", cell)
-    }
-    assert listed == leaves
+def test_the_manual_is_what_the_classes_say():
+    docs = Path(__file__).parents[2] / "docs"
+    page = "\n".join(runpy.run_path(docs / "reference.py")["page"]())
+    assert page == (docs / "configuration.md").read_text(), "run `make docs`"
+
+
+def test_a_resolved_config_is_the_same_config(command, tmp_path):
+    assert [line.split()[0] for line in command("configs")[1].splitlines()] == sorted(
+        path.stem for path in PACKAGED.glob("*.yaml")
+    )
+    (tmp_path / "mine.yaml").write_text(command("configs", "qwen2.5_7b", "label.rule=abs_q")[1])
+    assert load_settings(Config, str(tmp_path / "mine.yaml")) == load_settings(
+        Config, "qwen2.5_7b", ["label.rule=abs_q"]
+    )

@@ -28,7 +28,7 @@ def judge_of(reply):
 
 
 def scripted(tokenizer, write, max_tokens=200):
-    """`write(key, text so far)` is what the policy writes. A chunk's last word is its score, and a reply has 3 tokens."""
+    """`write(key, text so far)` is what the policy writes. A chunk ends with its score. A reply has 3 tokens."""
 
     def script(request, _):
         so_far = tokenizer.decode(request.prompt).rpartition("assistant\n")[2]

@@ -23,7 +23,7 @@ def scripted(script, **settings):
         drawn = [(prompt, *left[key[0]].pop(0)) for key, prompt in prompts.items()]
         return [Reply(VERDICTS[sign], None, "", Example(prompt, [turn])) for prompt, turn, sign in drawn]
 
-    idle = dict.fromkeys(("set_weights", "forget", "tokens_processed"), lambda *_: 0)
+    idle = dict.fromkeys(("set_weights", "forget"), lambda *_: 0)
     return SimpleNamespace(config=JudgeConfig(**settings), reply=reply, left=left, **idle)
 
 

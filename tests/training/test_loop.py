@@ -5,7 +5,9 @@ import grain
 import numpy as np
 import pytest
 from etils import epath
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from stepwiser_jax.runtime.chips import peak_flops
 from stepwiser_jax.runtime.errors import Preempted
 from stepwiser_jax.runtime.store import Folder
 from stepwiser_jax.training.checkpoints import Checkpoints, _steps, load_model, load_notes
@@ -14,6 +16,7 @@ from stepwiser_jax.training.losses import Loss
 from stepwiser_jax.training.packing import Example, pack
 from stepwiser_jax.training.programs import TrainerConfig
 from stepwiser_jax.training.trainer import Trainer
+from tests.processes import timeless
 from tests.tiny import copy_of
 
 ACCURACIES = {2: 60, 4: 80, 6: 70}
@@ -35,7 +38,7 @@ def run(model, mesh, run_dir, fail_at=None, accuracies=ACCURACIES):
         return sums
 
     batches = epochs(grain.MapDataset.source(rows), 2, 6, seed=1)
-    train(trainer, batches, 6, take_step, folder, lambda: 0, Validation(2, lambda: accuracies[max(weights)]))
+    train(trainer, batches, 6, take_step, folder, Validation(2, lambda: accuracies[max(weights)]))
     return folder.path, weights
 
 
@@ -47,9 +50,18 @@ def test_a_resumed_run_equals_an_unbroken_one_and_keeps_the_best_and_latest(tiny
     (steps / "5.orbax-checkpoint-tmp").mkdir()  # What a kill during a save leaves.
     resumed, later_weights = run(tiny, mesh, tmp_path / "broken")
     assert list(later_weights) == [5, 6]
-    log = (resumed / "metrics.jsonl").read_text()
-    assert log == (whole / "metrics.jsonl").read_text()
-    assert [json.loads(line)["step"] for line in log.splitlines()] == [1, 2, 3, 4, 5, 6]
+    assert timeless(resumed) == timeless(whole)
+    log = [json.loads(line) for line in (resumed / "metrics.jsonl").read_text().splitlines()]
+    assert [step["step"] for step in log] == [1, 2, 3, 4, 5, 6]
+    events = EventAccumulator(str(resumed / "tensorboard")).Reload()
+    for name in "loss", "validation_accuracy", "tokens_per_second", "mfu":
+        logged = [(step["step"], np.float32(step[name])) for step in log if name in step]
+        assert [(event.step, event.value) for event in events.Scalars(f"sft/{name}")] == logged
+    parameters = sum(weight.size for weight in tiny.weights.values())
+    assert log[-1]["tokens_per_second"] * log[-1]["seconds"] == pytest.approx(6, rel=0.01)
+    assert log[-1]["mfu"] == pytest.approx(
+        6 * parameters * log[-1]["tokens_per_second"] / peak_flops(), rel=0.01
+    )
     for name, step in ("latest", 6), ("best", 4):
         model = load_model(resumed / name, mesh)
         np.testing.assert_array_equal(model.weights["embedding"], weights[step])

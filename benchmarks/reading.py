@@ -1,0 +1,58 @@
+"""Time and peak memory of `stepwiser data` and `grade` on large and on broken files, under a 2 GB cap."""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+CAP = 2 * 2**30
+
+
+def problems(count: int) -> Iterable[str]:
+    for n in range(count):
+        row = {
+            "problem": f"Problem {n}. " + "Some words. " * 20,
+            "solution": "A step.\n" * 80 + f"\\boxed{{{n}}}",
+        }
+        yield json.dumps(row) + "\n"
+
+
+def answers(tower: bool) -> Iterable[str]:
+    for n in range(1000):
+        box = "7^{7^{7^{7^{7}}}}" if tower and n == 500 else f"\\frac{{{2 * n}}}{{2}}"
+        yield json.dumps({"answer": n, "response": f"\\boxed{{{box}}}"}) + "\n"
+
+
+def measure(title: str, command: str, text: Iterable[str]) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        with (path := Path(folder, "rows.jsonl")).open("w") as file:
+            file.writelines(text)
+        start = time.perf_counter()
+        with subprocess.Popen(
+            [sys.executable, "-m", "stepwiser_jax.main", command, path],
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (CAP, CAP)),
+        ) as process:
+            said, peak = process.stderr.read().strip(), os.wait4(process.pid, 0)[2].ru_maxrss / 1024
+        seconds = time.perf_counter() - start
+        print(
+            f"{title:<26}{path.stat().st_size / 1e6:7.0f} MB{seconds:7.1f} s{peak:6.0f} MB peak   {said[-80:]}",
+            flush=True,
+        )
+    return seconds
+
+
+if __name__ == "__main__":
+    small, large = (measure(f"{count:,} problems", "data", problems(count)) for count in (100_000, 1_000_000))
+    print(f"Ten times the problems take {large / small:.1f} times as long.")
+    measure("One line", "data", ['{"problem": "', *["a" * 2**20] * 1024])
+    measure("100,000 brackets", "data", ["[" * 100_000])
+    measure("1000 answers", "grade", answers(tower=False))
+    measure("The same with a tower", "grade", answers(tower=True))

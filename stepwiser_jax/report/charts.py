@@ -1,0 +1,216 @@
+"""Which plots a report has, and the figures in them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from stepwiser_jax.report.inspector import sample
+from stepwiser_jax.report.plots import Plot, Series
+from stepwiser_jax.report.stored import Run
+from stepwiser_jax.report.text import method_name
+
+_POINTS = 200
+"""Of a curve. A longer one is averaged over runs of steps."""
+_CURVES = {
+    ("sft", "Fine-tuning", "loss"): ["loss"],
+    ("train_judge", "Judge: reward and verdicts", "share"): [
+        "reward",
+        "positive_verdicts",
+        "no_signal",
+        "unparsable",
+    ],
+    ("train_judge", "Judge: entropy", "nats a token"): ["entropy"],
+    ("train_judge", "Judge: loss", "loss"): ["loss"],
+    ("train_judge", "Judge: validation", "balanced step accuracy, %"): ["validation_accuracy"],
+    ("select", "Fine-tuning on the judge's selection", "loss"): ["loss"],
+    ("train_policy", "Policy: accuracy and the judge's score", "share"): [
+        "accuracy",
+        "judge_score",
+        "flawless",
+    ],
+    ("train_policy", "Policy: steps", "steps a solution"): ["steps", "positive_steps", "redundant_steps"],
+}
+_SUBSETS = ("gsm8k", "math", "olympiadbench", "omnimath")
+_BY_FIRST_ERROR = {
+    "Qwen2.5-Math-PRM-7B, 250 items a subset (Kamoi et al. 2025)": (83.7, 74.5, 66.6, 67.6),
+    "Qwen2.5-Math-7B-PRM800K, likewise": (66.8, 61.9, 56.7, 47.4),
+}
+"""From the step scores that were published with FoVer."""
+_BY_FINAL_ANSWER = {
+    "StepWiser 7B, Abs-Q (Xiong et al. 2025)": (61.9, 61.0, 48.4, 43.9),
+    "StepWiser 7B, Rel-Effective": (72.4, 68.3, 54.4, 52.4),
+    "StepWiser 7B, Rel-Ratio": (72.6, 67.2, 52.3, 49.8),
+}
+
+
+def charts(runs: Sequence[Run]) -> dict[str, list[Plot]]:
+    """By section."""
+
+    def each(stage: str, series: Callable[..., Iterable[Series]], *arguments: Any) -> tuple[Series, ...]:
+        """Of every run that has finished `stage`, or has started it if it is a trainer's."""
+        return tuple(
+            one._replace(name=f"{run.name}: {one.name}") if len(runs) > 1 else one
+            for run in runs
+            if stage in (run.metrics if series is _curves else run.summaries)
+            for one in series(run, *arguments)
+            if one.x
+        )
+
+    def benchmark(grouping: str | None, published: Mapping[str, tuple[float, ...]]) -> tuple[Series, ...]:
+        ours = each("evaluate", _subsets, grouping)
+        shown = [subset for subset in _SUBSETS if any(subset in series.x for series in ours)]
+        return ours + tuple(
+            Series(name, tuple(shown), tuple(f1[_SUBSETS.index(s)] for s in shown))
+            for name, f1 in published.items()
+            if shown
+        )
+
+    calibration = each("evaluate", _calibration)
+    sections = {
+        "Scores": [
+            Plot(
+                "F1 by subset",
+                "",
+                "F1",
+                benchmark(None, _BY_FIRST_ERROR),
+                "bars",
+                "Items are grouped by whether a step is wrong, as by ProcessBench's evaluator.",
+            ),
+            Plot(
+                "F1 by subset, grouped as in the paper",
+                "",
+                "F1",
+                benchmark("by_final_answer", _BY_FINAL_ANSWER),
+                "bars",
+                "Items are grouped by whether the final answer is right.",
+            ),
+            Plot(
+                "Calibration",
+                "predicted chance that a step is right, %",
+                "steps that are right, %",
+                calibration and (*calibration, Series("perfect", (0, 100), (0, 100))),
+                "points",
+                "Bins of under 5 steps are left out.",
+            ),
+            Plot(
+                "Accuracy against tokens",
+                "tokens a problem: accepted, rejected and the judge's",
+                "accuracy, %",
+                each("search", _search),
+                "log points",
+            ),
+        ],
+        "Labels": [
+            Plot(
+                "Q after a chunk",
+                "Q",
+                "chunks, %",
+                each("label", _q),
+                "bars",
+                "Of an even sample of the training solutions.",
+            ),
+            Plot(
+                "Labels by position",
+                "chunk",
+                "positive labels, %",
+                each("label", _positions),
+                "points",
+                "Of the same sample, before balancing.",
+            ),
+        ],
+        "Training": [
+            Plot(title, "step", unit, each(stage, _curves, stage, names))
+            for (stage, title, unit), names in _CURVES.items()
+        ],
+    }
+    return {
+        title: shown
+        for title, plots in sections.items()
+        if (shown := [plot for plot in plots if plot.series])
+    }
+
+
+def search_series(points: Iterable[Mapping[str, Any]]) -> Iterator[Series]:
+    lines = defaultdict(list)
+    for point in sorted(points, key=lambda point: point["size"]):
+        lines[method_name(point)].append(
+            (point["tokens"]["total"], point["accuracy"], tuple(point["accuracy_interval"]))
+        )
+    return (Series(name, *zip(*line, strict=True)) for name, line in lines.items())
+
+
+def _search(run: Run) -> Iterator[Series]:
+    s = run.summaries["search"]
+    tokens = s["tokens_per_problem"]
+    totals = {"plain": tokens["plain"], "chunk_reset": sum(tokens.values()) - tokens["plain"]}
+    return search_series(
+        s.get("methods")  # The first release ran only these two.
+        or (
+            {"method": way, "size": 1, "path_score": None, "tokens": {"total": total}}
+            | {key: s[f"{way}_{key}"] for key in ("accuracy", "accuracy_interval")}
+            for way, total in totals.items()
+        )
+    )
+
+
+def _curves(run: Run, stage: str, names: list[str]) -> Iterator[Series]:
+    steps = run.metrics[stage]
+    # GRPO's loss is near 0 whatever happens.
+    for name in (name for name in names if not (name == "loss" and steps and "reward" in steps[0])):
+        if points := [(step["step"], step[name]) for step in steps if step.get(name) is not None]:
+            means = [
+                part.mean(axis=0).tolist()
+                for part in np.array_split(np.array(points, float), min(_POINTS, len(points)))
+            ]
+            yield Series(name, *zip(*means, strict=True))
+
+
+def _subsets(run: Run, grouping: str | None) -> Iterator[Series]:
+    after = run.summaries["evaluate"]
+    for name, report in ("before training", after["before"]), ("trained", after):
+        subsets = ((report[grouping] if grouping else report) or {}).get("subsets", {})
+        # The Hub's files are named as in gsm8k-00000-of-00001.
+        bars = [
+            (
+                next((s for s in _SUBSETS if key.startswith(f"{s}-0")), key),
+                each["f1"],
+                tuple(each["f1_interval"]),
+            )
+            for key, each in subsets.items()
+            if each["f1"] is not None
+        ]
+        yield from [Series(name, *zip(*bars, strict=True))] if bars else ()
+
+
+def _calibration(run: Run) -> Iterator[Series]:
+    bins = ((run.summaries["evaluate"].get("steps") or {}).get("calibration") or {}).get("bins", ())
+    yield Series(
+        "the judge",
+        *(tuple(each[key] for each in bins if each["steps"] >= 5) for key in ("predicted", "right")),
+    )
+
+
+def _q(run: Run) -> Iterator[Series]:
+    rows = sample(run.folders["label"], "solutions-train")
+    pairs = [
+        (q, label)
+        for row in rows
+        for q, label in zip(row["q"][1:], row["labels"], strict=False)
+        if q is not None
+    ]
+    for side, name in ((True, "labelled positive"), (False, "labelled negative")) if pairs else ():
+        counts = np.bincount([int(10 * q + 0.5) for q, label in pairs if label == side], minlength=11)
+        yield Series(name, tuple(f"{at / 10:g}" for at in range(11)), tuple(100 * counts / len(pairs)))
+
+
+def _positions(run: Run) -> Iterator[Series]:
+    by_position = defaultdict(list)
+    for row in sample(run.folders["label"], "solutions-train"):
+        for at, label in enumerate(row["labels"]):
+            by_position[at] += [] if label is None else [label]
+    points = {
+        at: 100 * float(np.mean(labels)) for at, labels in sorted(by_position.items()) if len(labels) >= 5
+    }
+    yield Series("positive", tuple(points), tuple(points.values()))

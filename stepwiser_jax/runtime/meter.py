@@ -1,0 +1,23 @@
+"""Counts the tokens that this process puts through any model, for progress lines, logs and reports."""
+
+import time
+from collections import Counter
+from typing import NamedTuple
+
+_counts: Counter[str] = Counter()
+
+
+class Reading(NamedTuple):
+    seconds: float
+    tokens: int
+    flops: int
+
+
+def record(tokens: int, parameters: int, backward: bool = False) -> None:
+    """Model FLOPs are 2 a parameter and token, or 6 with a backward pass. Attention and recomputing don't count."""
+    _counts.update(tokens=tokens, flops=(6 if backward else 2) * parameters * tokens)
+
+
+def read(since: Reading | None = None) -> Reading:
+    seconds, tokens, flops = since or (0, 0, 0)
+    return Reading(time.monotonic() - seconds, _counts["tokens"] - tokens, _counts["flops"] - flops)
