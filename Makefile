@@ -16,10 +16,11 @@ install: .venv/.installed
 	touch $@
 
 # The TPU compiler, for tests. It stays off the import path, where JAX would look for TPUs at every start.
+# It is built only for x86 Linux, and not every package index offers it.
 .venv/.installed-libtpu: .venv/.installed
-	if [ "$$(uname -sm)" = "Linux x86_64" ]; then $(BIN)/pip install --quiet --upgrade --no-deps --target .venv/tpu \
-		"$$($(BIN)/python -c 'from importlib.metadata import requires; print(next(r for r in requires("jax") if "libtpu" in r).split(";")[0])')"; fi
-	touch $@
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/tpu \
+		"$$($(BIN)/python -c 'from importlib.metadata import requires; print(next(r for r in requires("jax") if "libtpu" in r).split(";")[0])')" \
+		&& touch $@ || echo "warning: libtpu can't be installed here, so the tests that compile for TPUs are skipped" >&2
 
 demo: install
 	$(BIN)/stepwiser --config demo

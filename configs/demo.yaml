@@ -13,7 +13,9 @@ task:
 
 prompts:
   policy: "{{ problem }}"
-  judge: "?{{ problem }}{% for text in previous %}<chunk>{{ text }}</chunk>{% endfor %}<chunk>{{ chunk }}</chunk>"
+  discriminative: "?{{ problem }}"
+  judge: &asked "?{{ problem }}{% for text in previous %}<chunk>{{ text }}</chunk>{% endfor %}<chunk>{{ chunk }}</chunk>"
+  verdict_only: *asked
 
 judge:
   max_tokens: 20

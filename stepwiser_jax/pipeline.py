@@ -5,7 +5,7 @@ from contextlib import closing, nullcontext
 
 from etils import epath
 
-from stepwiser_jax.config import Config
+from stepwiser_jax.config import Config, ProfileConfig
 from stepwiser_jax.data.loading import load_task
 from stepwiser_jax.data.problems import read_problem_ids
 from stepwiser_jax.report.page import write_report
@@ -48,27 +48,25 @@ def run(config: Config) -> dict[str, Folder]:
             if task.dropped_rows:
                 hosts.on_first(lambda: write_lines(run_dir / "dropped.jsonl", task.dropped_rows))
             hosts.on_first(lambda: _record(config, run_dir, workflow))
-            worked = not all(folder.finished for folder in wanted)
+            unfinished = [folder for folder in wanted if not folder.finished]
             for folder in wanted:
-                if folder.finished:
-                    log.info(f"{folder.stage}: already finished")
-                    continue
-                log.info(f"{folder.stage}: working in {folder.path}")
-                profile, profiled = (
-                    config.profile,
-                    config.profile.stage == folder.stage and hosts.index() == 0,
+                log.info(
+                    f"{folder.stage}: "
+                    + (f"working in {folder.path}" if folder in unfinished else "already finished")
                 )
-                with (
-                    profiling(run_dir / "profile", profile.delay, profile.seconds)
-                    if profiled
-                    else nullcontext()
-                ):
-                    folder.run(workflow[folder])
-                hosts.on_first(lambda: _record(config, run_dir, workflow))
-                hosts.on_first(lambda: _report(run_dir))
-            if not worked:  # The report may be of other settings.
+                if folder in unfinished:
+                    _run_stage(config.profile, run_dir, folder, workflow)
+                    hosts.on_first(lambda: _record(config, run_dir, workflow))
+                    hosts.on_first(lambda: _report(run_dir))
+            if not unfinished:  # The report may be of other settings.
                 hosts.on_first(lambda: _report(run_dir))
     return {folder.stage: folder for folder in workflow if folder.finished}
+
+
+def _run_stage(profile: ProfileConfig, run_dir: epath.Path, folder: Folder, workflow: Workflow) -> None:
+    profiled = profile.stage == folder.stage and hosts.index() == 0
+    with profiling(run_dir / "profile", profile.delay, profile.seconds) if profiled else nullcontext():
+        folder.run(workflow[folder])
 
 
 def _load_task(config: Config, started: bool) -> Task:

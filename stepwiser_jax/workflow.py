@@ -199,8 +199,9 @@ class _Flow:
             trained=trained,
             **_if_set(votes=c.evaluate.identity().get("votes")),
         )
+        lent = [each for each in self.workflow if each.stage in ("segment", "label") and c.reuse.lender]
         self.workflow[evaluated] = lambda: evaluate.run(
-            c.evaluate, items, c.judge, context, untrained, trained, evaluated
+            c.evaluate, items, c.judge, context, untrained, trained, lent, evaluated
         )
         return trained
 

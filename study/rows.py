@@ -13,7 +13,7 @@ class Row(NamedTuple):
     """The same difference in the paper's mean ProcessBench score, at 1.5B and at 7B."""
 
 
-_SUPERVISED = ("train_judge.steps=300", "train_judge.batch=24", "train_judge.mini_batch=24")
+_SUPERVISED = ("train_judge.steps=150", "train_judge.batch=24", "train_judge.mini_batch=24")
 _ONE_PASS = (*_SUPERVISED, "train_judge.learning_rate=1e-3", "train_judge.schedule=cosine")
 _CHAT, _HEAD = ("judge.kind=discriminative", *_ONE_PASS), ("judge.kind=classifier", *_ONE_PASS)
 _ABS, _EFFECTIVE = "label.rule=abs_q", "label.rule=rel_effective"
@@ -40,7 +40,6 @@ ROWS = {
     ),
     "majority": Row("Majority of 8", ("run_dir={ratio}", "evaluate.votes=8"), paper=(None, 1.3)),
     "unchecked": Row("Generative RL, never taught to check", (_UNCHECKED,)),
-    "chat_unchecked": Row("Discriminative SFT, never taught to check", (*_CHAT, _UNCHECKED), "unchecked"),
     "classifier": Row("Classifier", _HEAD),
     "gold_classifier": Row(
         "Classifier of 3 classes, on gold labels",

@@ -1,5 +1,7 @@
 """Compares every judge and baseline on a generated task, and prints the tables of docs/results.md.
 
+The plot is left in ROOT/search.svg.
+
 Run it from the repository's root. It resumes, and takes a core for each job.
 """
 
@@ -23,6 +25,7 @@ from stepwiser_jax import pipeline
 from stepwiser_jax.config import Config
 from stepwiser_jax.data.loading import load_task
 from stepwiser_jax.judging.loading import Card, load_step_judge, make_judge
+from stepwiser_jax.report.plots import svg
 from stepwiser_jax.runtime.mesh import make_mesh
 from stepwiser_jax.runtime.process import tune_process
 from stepwiser_jax.runtime.progress import log_to_stderr
@@ -155,6 +158,7 @@ def main() -> None:
     finally:
         pool.shutdown(cancel_futures=True)
     (options.root / "results.json").write_text(json.dumps({"version": 1, **results}))
+    (options.root / "search.svg").write_text(svg(tables.search_plot(results["search"])))
     print(tables.describe(results))
 
 

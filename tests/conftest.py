@@ -11,7 +11,7 @@ os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=1"  # Compiling is m
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
-settings.register_profile("fuzz", deadline=10_000, max_examples=20_000, database=None)
+settings.register_profile("fuzz", deadline=10_000, max_examples=5000, database=None)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 

@@ -9,12 +9,20 @@ import numpy as np
 import pytest
 from etils import epath
 
+from stepwiser_jax.config import STAGES
 from stepwiser_jax.training.checkpoints import load_model
 from tests.processes import SMALL, finish, folder, metrics, rows, start_hosts, wait_for
 
 # Sizes that don't divide among the hosts.
 WORDS = ["train_judge.batch=6", "train_judge.mini_batch=3", "train_judge.steps=2", "evaluate.items=11"]
 WORDS += ["sampler.rows=16", "annotate.stop_when_enough=true", "annotate.shard_problems=7"]
+WORDS += [
+    "train_policy.batch=3",
+    "train_policy.mini_batch=3",
+    "train_policy.steps=2",
+    "train_policy.test.problems=5",
+]
+WORDS += ["select.problems=9", "select.steps=2", "select.test.problems=5", f"stages=[{', '.join(STAGES)}]"]
 
 
 def test_two_hosts_do_each_item_once_and_get_what_one_does(command, tmp_path, mesh):
@@ -31,8 +39,9 @@ def test_two_hosts_do_each_item_once_and_get_what_one_does(command, tmp_path, me
         ids = [row["id"] for row in rows(two, stage, pattern)]
         assert len(ids) == len(set(ids)) == count
     assert rows(two, "label") == rows(one, "label")
-    for alone, together in zip(metrics(one), metrics(two), strict=True):
-        assert together == pytest.approx(alone, abs=1e-3)
+    assert rows(two, "select", "by_*") == rows(one, "select", "by_*")
+    for stage in "train_judge", "select", "train_policy":
+        assert metrics(two, stage) == [pytest.approx(step, abs=1e-3) for step in metrics(one, stage)]
     alone, together = (
         load_model(epath.Path(folder(run, "train_judge"), "latest"), mesh) for run in (one, two)
     )
@@ -40,6 +49,7 @@ def test_two_hosts_do_each_item_once_and_get_what_one_does(command, tmp_path, me
         assert np.abs(together.weights[name] - weight).mean() < 1e-6
 
 
+@pytest.mark.slow
 def test_sigterm_to_one_host_saves_on_all_8_devices_and_2_resume(tmp_path):
     words = [
         "--config",

@@ -12,6 +12,7 @@ from stepwiser_jax.config import Config
 from stepwiser_jax.runtime.settings import load_settings
 from stepwiser_jax.runtime.store import Folder
 from stepwiser_jax.stages.cases import Steps
+from stepwiser_jax.tasks.chains import Chains
 from tests.processes import ROOT, SMALL, folder, metrics, rows, summary
 
 RECIPE = {
@@ -59,7 +60,12 @@ def test_a_discriminative_judge_guides_search_filters_labels_and_is_compared(
     rerun, command, lender, tmp_path
 ):
     reused, run_dir = f"reuse.annotations={lender}", tmp_path / "run"
-    status, _, err = rerun(reused, "judge.kind=discriminative", "train_judge.learning_rate=1e-2")
+    status, _, err = rerun(
+        reused,
+        "judge.kind=discriminative",
+        "prompts.discriminative=?{{ problem }}",
+        "train_judge.learning_rate=1e-2",
+    )
     assert status == 0, err
     attempts = [each for row in rows(run_dir, "search") for each in row["attempts"] if each["text"]]
     assert attempts
@@ -98,15 +104,20 @@ def test_rejection_sampling_from_an_sft_folder_on_blank_line_steps(rerun, lender
         f"reuse.judge={folder(lender, 'sft')}",
         "train_judge.rejection_sampling=true",
     ]
-    words += ["annotate.steps=blank_lines", "evaluate.votes=3", "judge.force_verdict=true", "label.gold=true"]
+    words += ["annotate.steps=blank_lines", "evaluate.votes=3", "judge.force_verdict=true"]
     status, _, err = rerun(*words, "--stages", "annotate,label,train_judge,evaluate")
     assert status == 0, err
     assert len(list(lender.glob("samples/*"))) == 2  # Cut 1 of a solution is another place now.
-    for row in rows(lender, "label", "solutions-*"):
-        assert row["labels"].count(False) == (row["first_error"] >= 0)
     assert any("\n" in chunk for row in rows(lender, "label", "solutions-*") for chunk in row["chunks"])
     assert summary(lender)["train_judge"]["examples"] == len(rows(lender, "train_judge", "replies-*")) > 0
     assert "reward" not in metrics(lender)[0]
+
+
+def test_gold_labels_are_the_tasks_own_up_to_the_first_error(rerun, lender, monkeypatch):
+    monkeypatch.setattr(Chains, "first_error", lambda self, problem, steps: 1 if len(steps) > 2 else -1)
+    assert rerun(f"run_dir={lender}", "label.gold=true", "--stages", "label")[0] == 0
+    for row in rows(lender, "label", "solutions-*"):
+        assert row["labels"] == ([True, False] if len(row["chunks"]) > 2 else [True] * len(row["chunks"]))
 
 
 def test_a_chat_shows_the_labels_that_it_is_taught_even_when_flipped(tmp_path):

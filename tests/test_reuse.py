@@ -6,7 +6,7 @@ import pytest
 from etils import epath
 
 from stepwiser_jax import Judge
-from tests.processes import folder, rows
+from tests.processes import folder, rows, summary
 from tests.tiny import torch_model
 
 
@@ -17,7 +17,8 @@ def files(folder):
 def test_reused_annotations_are_relabelled_and_the_lender_is_left_alone(rerun, lender, tmp_path):
     before = files(lender)
     assert rerun(f"reuse.annotations={lender}", "--stages", "label")[0] == 0
-    assert rows(tmp_path / "run", "label") == rows(lender, "label")
+    for ours, theirs in zip(rows(tmp_path / "run", "label"), rows(lender, "label"), strict=True):
+        assert {name: ours[name] for name in theirs} == theirs
     assert {path.name for path in (tmp_path / "run").iterdir() if path.is_dir()} == {"label"}
     assert files(lender) == before
 
@@ -78,3 +79,14 @@ def test_adaptive_annotations_serve_only_their_own_rule(rerun, lender):
     status, _, err = rerun(f"reuse.annotations={lender}", "label.rule=abs_q")
     assert status == 2
     assert "only the rollouts that their own label settings needed" in err
+
+
+def test_problems_that_came_with_reused_annotations_count_as_contamination(rerun, lender, tmp_path):
+    problem = rows(lender, "label", "solutions-train-*")[0]["problem"]
+    items = [{"problem": text, "steps": ["1+1=2"], "label": 0} for text in (problem, "unseen")]
+    (tmp_path / "items.json").write_text(json.dumps(items))
+    others = [{"problem": f"Problem {n}", "answer": n} for n in range(99)]
+    (tmp_path / "rows.json").write_text(json.dumps(others))
+    words = ["task.chains=null", f"task.data={tmp_path}/rows.json", f"evaluate.data={tmp_path}/items.json"]
+    assert rerun(f"reuse.annotations={lender}", *words, "--stages", "label,train_judge,evaluate")[0] == 0
+    assert summary(tmp_path / "run")["evaluate"]["contaminated_items"] == 1

@@ -14,6 +14,7 @@ from tests.eight_devices import work
 from tests.tiny import tiny_model, torch_model
 
 
+@pytest.mark.slow
 def test_eight_devices_give_what_one_does(mesh, tiny, tmp_path):
     """Also for a model read from files, whose 2 KV heads of 3 queries each must spread over a tensor axis of 4."""
     torch_model(

@@ -13,7 +13,7 @@ from tests.processes import ROOT
 
 LIBTPU = Path(sys.prefix, "tpu/libtpu/libtpu.so")
 pytestmark = pytest.mark.skipif(
-    not LIBTPU.exists(), reason="`make test` installs the TPU compiler, on x86 Linux"
+    not LIBTPU.exists(), reason="the TPU compiler is missing; `make test` installs it where it can"
 )
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
 
-from stepwiser_jax.data.answers import answer_text, read_answer
+from stepwiser_jax.data.answers import MANGLED, answer_text, read_answer
 from stepwiser_jax.data.cleaning import Cleaner
 from stepwiser_jax.data.fields import RESPONSE
 from stepwiser_jax.data.problems import read_problem_ids, read_problems
@@ -50,7 +50,7 @@ def grade(file: str, fields: list[tuple[str, str]], seconds: float) -> None:
 
         def check(row: tuple[Any, str, str, bool]) -> dict[str, Any]:
             key, answer, response, truncated = row
-            if not answer:
+            if not answer or MANGLED in answer:
                 return {"id": key, "correct": None, "extracted": None, "status": "no_reference"}
             found = task.grade(answer, response, truncated)
             return {"id": key, "correct": found.correct, "extracted": found.extracted, "status": found.status}

@@ -1,6 +1,7 @@
 """Reads a reference answer as text, however it was stored."""
 
 import re
+import unicodedata
 from decimal import Decimal
 from typing import Any
 
@@ -10,10 +11,16 @@ from stepwiser_jax.data.table_rows import Cell, SemicolonCell
 from stepwiser_jax.method.verdicts import last_box
 from stepwiser_jax.runtime.progress import warn_once
 
-_LAST_LINE = re.compile(r"\n(?:####|A:) *(-?\$?[\d,./]+)\s*\Z")
-_SPREADSHEET_NUMBER = re.compile(r"-?\d{1,30}(\.0+|(\.\d{1,30})?[eE][+-]\d{1,3})", re.ASCII)
+MANGLED = "\b"
+"""Stands where JSON read the start of a LaTeX command, written with one backslash, as a control character."""
+
+_LONE_BACKSLASH = re.compile(r"\f|\t(?=imes|heta|ext|frac|an\b)|\r(?=ight|ho\b)|\n(?=eq\b)")
+_GSM8K_END = re.compile(r"(?:####|\nA:) *(-?\$?[\d,./]{1,100})\s*(?:\nThe answer is.{0,200}\s*)?\Z")
+_TYPED_NUMBER = re.compile(r"-?(\d+|\d{1,3}( \d{3})+)([.,]\d+)?", re.ASCII)
+_SPREADSHEET_NUMBER = re.compile(r"-?\d{1,30}(\.0+|(\.\d{1,30})?[eE][+-]\d{2,3})", re.ASCII)
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE][+-]\d+)?", re.ASCII)
-_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}", re.ASCII)
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3}|(\.\d{3})+(,\d+)?)", re.ASCII)
+_ACCOUNTING = re.compile(r"\([\d.]+\)|[\d.]+-", re.ASCII)
 
 
 def read_answer(record: Record) -> str:
@@ -24,34 +31,34 @@ def read_answer(record: Record) -> str:
 def answer_text(record: Record, name: str) -> str:
     value = record.fields[name]
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
-    if isinstance(value, Cell):
-        value = _from_cell(record, value)
+    if isinstance(value, str):
+        value = _from_text(record, value)
     if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal | None):
         raise record.error(f"the answer must be text or a number, not {value!r:.40}")
     if isinstance(value, float | Decimal):  # LaTeX would read 1e-07 as a product with Euler's number.
         number = Decimal(str(value))
         return re.sub(r"\.0*$", "", f"{number:f}") if number.is_finite() else ""
-    # A form feed is what JSON makes of the start of a \frac with one backslash. Stripping it would hide that.
-    return "" if value is None else clean(str(value)).replace("\f", "\b").strip()
+    return "" if value is None else str(value)
 
 
 def split_answer(text: str) -> tuple[str | None, str]:
     """The worked solution that an answer field may hold, and the answer itself."""
-    if "####" in text and not last_box(text.rpartition("####")[2]):  # GSM8K
-        worked, _, answer = text.rpartition("####")
-        return re.sub("<<.{0,500}?>>", "", worked).strip(), answer.replace(",", "").strip()
-    if box := last_box(text):
-        return text if text[: box.start].strip(" $") else None, only_box(text)
-    if line := _LAST_LINE.search(text):
-        return split_answer(f"{text[: line.start()]}####{line[1]}")
-    return None, text
+    if end := _GSM8K_END.search(text):
+        return re.sub("<<.{0,500}?>>", "", text[: end.start()]).strip(), end[1].replace(",", "")
+    if not (box := last_box(text)):
+        worked, mark, answer = text.rpartition("####")
+        return (worked.strip(), answer.strip()) if mark and "\n" not in answer else (None, text)
+    before, after = text[: box.start], text[box.start :].partition("{")[2][len(box.content) + 1 :]
+    if "\n" not in text and re.search(r"\d|\\[a-z]", after):  # The box is only a part of the answer.
+        return None, before + box.content + after
+    return text if before.strip(" $") else None, only_box(text)
 
 
 def answer_in(solution: str) -> tuple[str | None, str]:
     """A solution without GSM8K's marks, and the answer that it states, if any."""
     return (
         split_answer(solution)
-        if _LAST_LINE.search(solution) and not last_box(solution)
+        if not last_box(solution) and _GSM8K_END.search(solution)
         else (solution, only_box(solution))
     )
 
@@ -65,13 +72,21 @@ def only_box(solution: str) -> str:
     return answers.pop() if len(answers) == 1 else ""
 
 
-def _from_cell(record: Record, cell: Cell) -> Any:
-    text = cell.strip()
-    if isinstance(cell, SemicolonCell) and _DECIMAL_COMMA.fullmatch(text):
-        if _THOUSANDS.fullmatch(text):
-            raise record.error(
-                f"in the answer {text!r}, the comma may mark thousands or decimals; use a point, or no mark"
-            )
+def _from_text(record: Record, stored: str) -> Any:
+    text = _LONE_BACKSLASH.sub(MANGLED, clean(stored)).strip()
+    # Full-width digits, a typographic minus, no-break spaces between thousands; but not the ² of 10².
+    if not text.isascii() and not any(unicodedata.category(each) == "No" for each in text[:100]):
+        plain = unicodedata.normalize("NFKC", text[:100]).replace("\u2212", "-")
+        text = plain.replace(" ", "") if len(text) < 100 and _TYPED_NUMBER.fullmatch(plain) else text
+    if not isinstance(stored, Cell):
+        return text
+    if _ACCOUNTING.fullmatch(text):
+        warn_once("answers such as (3) and 3- are read as written; if they are negative numbers, write -3")
+    if isinstance(stored, SemicolonCell) and _THOUSANDS.fullmatch(text):
+        raise record.error(
+            f"in the answer {text!r}, the mark may be for thousands or decimals; write it as in 1200 or 1.2"
+        )
+    if isinstance(stored, SemicolonCell) and _DECIMAL_COMMA.fullmatch(text):
         warn_once("in a file with semicolons, an answer such as 3,5 is read as 3.5; write a list as 3, 5")
         text = text.replace(",", ".")
     return Decimal(text) if _SPREADSHEET_NUMBER.fullmatch(text) else text

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+from stepwiser_jax.data.answers import MANGLED
 from stepwiser_jax.data.problems import Posed
 from stepwiser_jax.method.verdicts import BOX, last_box
 from stepwiser_jax.tasks.task import Split
@@ -80,7 +81,7 @@ def verifiable(answer: str) -> bool:
     """
     if answer.isdecimal():
         return len(answer) <= _LONGEST_ANSWER
-    if len(answer) > _LONGEST_ANSWER or "\b" in answer or _PLACEHOLDER.fullmatch(answer.lower()):
+    if len(answer) > _LONGEST_ANSWER or MANGLED in answer or _PLACEHOLDER.fullmatch(answer.lower()):
         return False
     box = last_box(f"{BOX}{answer}}}")
     return box is not None and box.content == answer and len(_WORD.findall(answer)) <= _MOST_WORDS

@@ -8,6 +8,7 @@ import pydantic
 from pydantic import Field, PositiveFloat
 
 from stepwiser_jax.data.cleaning import Cleaner
+from stepwiser_jax.data.legacy import read_as_first_released
 from stepwiser_jax.data.problems import Posed, read_problem_ids, read_problems
 from stepwiser_jax.data.rated import read_rated
 from stepwiser_jax.data.sources import read_splits
@@ -92,7 +93,8 @@ def load_task(config: TaskConfig, seed: int, benchmark: Collection[str] = (), le
         return split_problems(kept, config), dict(cleaner.counts)
 
     task: Task
-    read = read_problems(config.data or "", config.fields.identity(), legacy)
+    data, renames = config.data or "", config.fields.identity()
+    read = read_as_first_released(data) if legacy and data and not renames else read_problems(data, renames)
     if config.chains:
         task = Chains(*clean(Posed("train", problem) for problem in draw_problems(config.chains, seed)), seed)
     elif config.steps:

@@ -1,11 +1,10 @@
 """Recognises the problem, answer and worked solution in a row of any of the usual shapes."""
 
-import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from stepwiser_jax.data.answers import answer_in, answer_text, split_answer
-from stepwiser_jax.data.fields import ANSWER, CHAT, PROBLEM, SOLUTION
+from stepwiser_jax.data.answers import answer_in, answer_text, only_box, split_answer
+from stepwiser_jax.data.fields import ANSWER, CHAT, ID, PROBLEM, SOLUTION
 from stepwiser_jax.data.rated import read_rated
 from stepwiser_jax.data.records import Record, Renames
 from stepwiser_jax.data.sources import read_splits
@@ -29,16 +28,17 @@ class Posed(NamedTuple):
     several_turns: bool = False
 
 
-def read_problems(source: str, renames: Renames | None = None, legacy: bool = False) -> Iterator[Posed]:
-    """With `legacy`, an answer stays as the first release read it: `18.0`, or a whole boxed solution."""
+def read_problems(source: str, renames: Renames | None = None) -> Iterator[Posed]:
     for index, (split, row) in enumerate(read_splits(source, renames)):
         record = flatten(row)
-        if not (name := record.name_of(ANSWER)) and not record.name_of(SOLUTION):
+        if not (name := _answer_name(record)) and not record.name_of(SOLUTION):
             record.need(PROBLEM)
             raise record.lacks(*ANSWER.usual, "solution")
         _warn_of_rivals(row, renames or {})
-        problem = _problem(record, name, legacy)
-        yield Posed(split, problem, row.id(index), row.place, not name, "several_turns" in record.fields)
+        several_turns = "several_turns" in record.fields
+        yield Posed(
+            split, _problem(record, name), row.id(index, ID.usual), row.place, not name, several_turns
+        )
 
 
 def read_questions(source: str) -> list[tuple[Any, Problem]]:
@@ -46,9 +46,9 @@ def read_questions(source: str) -> list[tuple[Any, Problem]]:
     found = []
     for index, (_, row) in enumerate(read_splits(source)):
         record = flatten(row)
-        if not (problem := _problem(record, record.name_of(ANSWER))).text or "several_turns" in record.fields:
+        if not (problem := _problem(record, _answer_name(record))).text or "several_turns" in record.fields:
             raise record.error("the problem is empty, or is a chat of several turns")
-        found.append((row.id(index), problem))
+        found.append((row.id(index, ID.usual), problem))
     return found
 
 
@@ -118,22 +118,33 @@ def _warn_of_rivals(record: Record, renames: Renames) -> None:
             )
 
 
-def _problem(record: Record, answer_name: str | None, legacy: bool = False) -> Problem:
+def _answer_name(record: Record) -> str | None:
+    """A boxed solution is surer than a field such as `reference`, which may as well hold a citation."""
+    solution = record.fields.get("solution")
+    if record.fields.keys() & set(ANSWER.usual) or not (isinstance(solution, str) and only_box(solution)):
+        return record.name_of(ANSWER)
+    if unread := [name for name in ANSWER.others if name in record.fields]:
+        warn_once(
+            f"answers are read from the solutions' boxes, and not from {unread}; see --field and task.fields"
+        )
+    return None
+
+
+def _problem(record: Record, answer_name: str | None) -> Problem:
     # Beside an answer, a `response` is more likely a model's attempt than a worked solution.
     name = "solution" if answer_name else record.name_of(SOLUTION)
     solution = record.text(name) if name and record.fields.get(name) is not None else None
     if answer_name:
-        stored, written = record.fields[answer_name], answer_text(record, answer_name)
-        worked, answer = split_answer(written)
-        if legacy and "####" not in written:
-            worked, answer = (
-                None,
-                written + ".0" * (isinstance(stored, float) and bool(re.fullmatch(r"-?\d{1,16}", written))),
-            )
-        solution = worked if "####" in written else solution or worked
+        worked, answer = split_answer(answer_text(record, answer_name))
+        solution = solution or worked
     else:
         solution, answer = answer_in(solution or "")
+    return with_answer(problem_text(record), answer, solution)
+
+
+def with_answer(text: str, answer: str, solution: str | None) -> Problem:
+    """A solution that has no box gets a last line with one."""
     if solution and not last_box(solution):
         gap = "\n\n" if "\n\n" in solution else "\n"
         solution = f"{solution.rstrip()}{gap}The answer is {BOX}{answer}}}."
-    return Problem(problem_text(record).strip(), answer, solution or None)
+    return Problem(text.strip(), answer, solution or None)

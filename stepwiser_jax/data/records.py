@@ -3,17 +3,19 @@
 import contextlib
 import functools
 import json
+import re
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from etils import epath
 
-from stepwiser_jax.data.fields import ID, KNOWN, Field, plain_name
+from stepwiser_jax.data.fields import KNOWN, Field, plain_name
 from stepwiser_jax.data.json_rows import json_rows
 from stepwiser_jax.data.limits import ROW_CHARACTERS
-from stepwiser_jax.data.table_rows import table_rows
+from stepwiser_jax.data.table_rows import Cell, table_rows
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.text import as_text, open_bytes
 
@@ -39,9 +41,7 @@ class Record:
     def of(cls, row: Any, place: str, renames: Renames | None = None) -> "Record":
         if not isinstance(row, dict):
             raise UserError(f"{place}: expected an object, not {reprlib.repr(row)}")
-        if not (names := _plain_names(tuple(row))) and row:
-            raise UserError(f"{place}: two of the fields {list(row)} differ only in case or spaces")
-        record = cls(dict(zip(names, row.values(), strict=True)), place)
+        record = cls(dict(zip(_plain_names(tuple(row)), row.values(), strict=True)), place)
         return (
             cls(record.fields | {ours: record._at(theirs) for ours, theirs in renames.items()}, place)
             if renames
@@ -51,16 +51,13 @@ class Record:
     def error(self, message: str) -> UserError:
         return UserError(f"{self.place}: {message}")
 
-    def id(self, default: Any) -> Any:
-        """Tables turn 7 into 7.0."""
-        key = next((self.fields[name] for name in ID.usual if self.fields.get(name) is not None), default)
-        return (
-            int(key)
-            if isinstance(key, float) and key.is_integer()
-            else key.strip()
-            if isinstance(key, str)
-            else key
-        )
+    def id(self, default: Any, names: tuple[str, ...] = ("id",)) -> Any:
+        """Tables turn 7 into 7.0, or into text."""
+        key = next((self.fields[name] for name in names if self.fields.get(name) is not None), default)
+        if isinstance(key, Cell):
+            whole = re.fullmatch(r"(0|[1-9]\d{0,30})(\.0)?", key := key.strip())
+            return int(whole[1]) if whole else key
+        return int(key) if isinstance(key, float) and key.is_integer() else key
 
     def name_of(self, field: Field) -> str | None:
         if name := next((name for name in field.usual if name in self.fields), None):
@@ -122,14 +119,21 @@ def clean(text: str) -> str:
 
 
 def read_records(path: epath.Path, renames: Renames | None = None) -> Iterator[Record]:
-    """The first bytes tell gzip and Parquet. Text is JSON or a table by its suffix, or else by its first character."""
     wanted = KNOWN | {plain_name(column) for column in (renames or {}).values()}
+    return (Record.of(row, place, renames) for place, row in read_rows(path, wanted))
+
+
+def read_rows(path: epath.Path, wanted: Collection[str] = ()) -> Iterator[tuple[str, Any]]:
+    """Each with its place. A table's header is told by the `wanted` names.
+
+    The first bytes tell gzip and Parquet. Text is JSON or a table by its suffix, or else by its first character.
+    """
     with open_bytes(path) as file:
         head = file.peek()[:4096]
         if kind := next((kind for magic, kind in _FOREIGN.items() if head.startswith(magic)), None):
             raise UserError(f"{path} is {kind}; save it as CSV, JSON Lines or Parquet")
         if head.startswith(b"PAR1") or format_of(path) == ".parquet":
-            yield from (Record.of(row, place, renames) for place, row in _parquet_rows(file, path))
+            yield from _parquet_rows(file, path)
             return
         bracket = head.lstrip(b" \t\r\n\0\xef\xbb\xbf\xfe\xff").startswith((b"{", b"["))
         is_json = "json" in format_of(path) or (bracket and format_of(path) not in (".csv", ".tsv"))
@@ -139,7 +143,7 @@ def read_records(path: epath.Path, renames: Renames | None = None) -> Iterator[R
                 if is_json
                 else table_rows(text, str(path), lambda name: plain_name(name) in wanted)
             )
-            yield from (Record.of(row, place, renames) for place, row in rows)
+            yield from rows
 
 
 def format_of(path: epath.Path) -> str:
@@ -170,11 +174,12 @@ def _parquet_rows(file: Any, path: epath.Path) -> Iterator[tuple[str, Any]]:
 
 @functools.lru_cache(256)
 def _plain_names(columns: tuple[str, ...]) -> list[str]:
-    """Empty if two would get one name. A column that has the plain name already keeps it."""
-    names = [
-        plain if (plain := plain_name(each)) in KNOWN and plain not in columns else each for each in columns
+    """Columns that would get one name keep their own."""
+    plain = list(map(plain_name, columns))
+    counts = Counter(plain)
+    return [
+        name if name in KNOWN and counts[name] == 1 else own for own, name in zip(columns, plain, strict=True)
     ]
-    return names if len(set(names)) == len(names) else []
 
 
 def _advice(ours: str, theirs: str) -> str:

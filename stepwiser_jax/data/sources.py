@@ -1,6 +1,7 @@
 """Finds the files that a source names, and the split that each belongs to."""
 
 import glob
+import itertools
 import re
 from collections.abc import Iterator
 
@@ -42,9 +43,10 @@ def read_splits(source: str, renames: Renames | None = None) -> Iterator[tuple[S
         yield from read_tfds(source.removeprefix("tfds:"), renames)
         return
     files = find_files(source)
-    shared = sum(len(set(parts)) == 1 for parts in zip(*(file.parts[:-1] for file in files), strict=False))
+    levels = zip(*(file.parts[:-1] for file in files), strict=False)
+    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
     splits = {
-        file: _split_of([stem_of(file), *file.parts[shared:-1]]) if len(files) > 1 else "train"
+        file: split_of([stem_of(file), *file.parts[shared:-1]]) if len(files) > 1 else "train"
         for file in files
     }
     for file in sorted(files, key=lambda file: HELD_OUT_FIRST.index(splits[file])):
@@ -80,7 +82,7 @@ def _is_data(path: epath.Path) -> bool:
     return format_of(path) in SUFFIXES and path.name not in _NOT_DATA and not path.is_dir()
 
 
-def _split_of(names: list[str]) -> Split:
+def split_of(names: list[str]) -> Split:
     words = re.findall("[a-z]+", " ".join(names).lower())
     return next((_SPLIT_NAMES[word] for word in words if word in _SPLIT_NAMES), "train")
 

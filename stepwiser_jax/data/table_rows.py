@@ -24,7 +24,7 @@ class SemicolonCell(Cell):
 def table_rows(
     file: TextIO, name: str, is_field: Callable[[str], bool]
 ) -> Iterator[tuple[str, dict[str, Cell | None]]]:
-    """Each row with its place. The header is the first line with the most names that `is_field` knows."""
+    """Each row with its place. The header is the first line with two names that `is_field` knows, or else one."""
     csv.field_size_limit(ROW_CHARACTERS)
     lines = _lines(file, name)
     top: list[str] = []
@@ -36,7 +36,7 @@ def table_rows(
     skipped, mark = max(
         splits,
         key=lambda key: (
-            len(set(filter(is_field, splits[key]))),
+            min(2, len(set(filter(is_field, splits[key])))),
             any(splits[key]),
             -key[0],
             len(splits[key]),

@@ -26,6 +26,9 @@ def with_formulas(text: str) -> list[Piece]:
     pieces: list[Piece] = []
     done = 0
     for match in _FORMULA.finditer(text):
+        braces = re.sub(r"\\.", "", match[0])
+        if braces.count("{") != braces.count("}"):  # The converter would show it mended.
+            continue
         try:
             tree = _tree(
                 convert_to_element(

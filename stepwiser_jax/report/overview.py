@@ -90,7 +90,7 @@ def stages(run: Run) -> Iterator[tuple[str, str, str, str]]:
 
 
 def differences(runs: Sequence[Run]) -> dict[str, list[str]]:
-    """The settings in which the runs differ, of those that all have."""
+    """The settings in which the runs differ."""
 
     def flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
         for key, value in values.items():
@@ -98,7 +98,5 @@ def differences(runs: Sequence[Run]) -> dict[str, list[str]]:
             yield from flat(value, f"{prefix}{key}.") if isinstance(value, dict) else ()
 
     settings = [dict(flat(run.record["config"])) for run in runs]
-    rows = {
-        key: [each[key] for each in settings] for key in settings[0] if all(key in each for each in settings)
-    }
+    rows = {key: [each.get(key, "not set") for each in settings] for each in settings for key in each}
     return {key: values for key, values in rows.items() if len(set(values)) > 1 and key != "run_dir"}

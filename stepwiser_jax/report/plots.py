@@ -2,14 +2,14 @@
 
 import functools
 import io
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
 
-_STYLE = {
+_STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "stepwiser",
     "text.parse_math": False,
@@ -52,7 +52,7 @@ def svg(plot: Plot) -> str:
         categories = (
             list(dict.fromkeys(x for series in plot.series for x in series.x)) if plot.kind == "bars" else []
         )
-        drawn = []
+        drawn: list[Any] = []
         for at, series in enumerate(plot.series):
             if plot.kind == "bars":
                 width = 0.8 / len(plot.series)

@@ -121,7 +121,8 @@ class Endpoint:
 
     def _failure(self, what: str) -> UserError:
         return UserError(
-            f"the teacher at {self._url} {what}\nFinished shards are kept; the same command resumes."
+            f"the teacher at {self._url} {what}\nFinished shards are kept; the same command resumes. "
+            "segment.teacher=null does without one, as the first release did."
         )
 
     def _safe(self, text: str) -> str:

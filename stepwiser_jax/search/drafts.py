@@ -11,6 +11,7 @@ from stepwiser_jax.judging.judge import judge_steps
 from stepwiser_jax.method.chunks import CLOSE
 from stepwiser_jax.method.paths import PathScore, path_scores
 from stepwiser_jax.method.verdicts import last_box
+from stepwiser_jax.runtime.progress import warn_once
 from stepwiser_jax.sampling.requests import Request, Rollout, Sampling, Stop
 from stepwiser_jax.search.policy import Policy
 from stepwiser_jax.tasks.pool import WORKERS
@@ -149,7 +150,15 @@ class Searcher:
             ).status
 
         with ThreadPoolExecutor(WORKERS) as checkers:
-            return list(checkers.map(status, drafts))
+            statuses = list(checkers.map(status, drafts))
+        if any(
+            status == "correct" and draft.answer is None
+            for draft, status in zip(drafts, statuses, strict=True)
+        ):
+            warn_once(
+                "some correct solutions have no \\boxed{}; search and step rewards take them to have no answer"
+            )
+        return statuses
 
     def _draw(self, drafts: Mapping[Key, Draft], sampling: Sampling) -> list[Attempt]:
         requests = [Request(key, d.prompt + d.tokens, self._room(d)) for key, d in drafts.items()]

@@ -73,9 +73,14 @@ def run(
     context: Context,
     start: Callable[[], Model],
     trained: Folder,
+    lent: Sequence[Folder],
     folder: Folder,
 ) -> dict[str, Any]:
+    """`lent` hold solutions that came from another run, whose problems may be others than this one's."""
     seed = seed_of(context.seed, "evaluate")
+    seen = trained_on(context.task) | {
+        problem_id(row["problem"]) for each in lent for row in each.rows("solutions")
+    }
 
     def evaluate(name: str, model: Model) -> dict[str, Any]:
         judge = context.judge(model, asking)
@@ -106,7 +111,7 @@ def run(
         rows = list(folder.rows(name))
         if name == "after":
             hosts.on_first(lambda: save_predictions(folder.path / PREDICTIONS, items, rows))
-        return score(items, from_judgments(rows), trained_on(context.task))
+        return score(items, from_judgments(rows), seen)
 
     before = evaluate("before", start())
     after = evaluate("after", context.load(trained.path / "best"))

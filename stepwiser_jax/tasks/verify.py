@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import re
 import resource
 import signal
 import sys
@@ -64,8 +65,14 @@ def forbid_eval() -> None:
             return sympy.Symbol(text)
         return sympy.Integer(int(text)) if text.lstrip("+-").isdecimal() else sympy.Float(text)
 
-    sympy_parser.parse_expr = read_atom
-    math_verify.parser.parse_expr_cached = lambda text: latex2sympy2.latex2sympy(text.replace("**", "^"))
+    def read_arithmetic(text: str) -> Any:
+        """It comes with its sentence's full stop, and with powers as Python writes them."""
+        text = re.sub(r"\.(?!\d)", "", text)
+        return latex2sympy2.latex2sympy(
+            re.sub(r"\*\*\s*([-+]?[\d.]+|\([^()]*\))", r"^{\1}", text).replace("**", "^")
+        )
+
+    sympy_parser.parse_expr, math_verify.parser.parse_expr_cached = read_atom, read_arithmetic
 
 
 def serve(seconds: float) -> None:

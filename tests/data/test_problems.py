@@ -45,6 +45,17 @@ def read(command, tmp_path):
             "1200",
             "2*600 = 1200\nThe answer is \\boxed{1200}.",
         ),
+        ({"question": "Q A", "answer": "\\boxed{3}\\sqrt{2}"}, "3\\sqrt{2}", None),
+        ({"question": "Q A", "answer": "\u2212\uff11\u00a0200"}, "-1200", None),
+        ({"question": "Q A", "answer": "10²"}, "10²", None),
+        ({"question": "Q A", "answer": "#### 1, 2"}, "1, 2", None),
+        ({"question": "Q A", "answer": "\\boxed{8}\n#### Check"}, "8", None),
+        (
+            {"query": "Q A", "response": "Add.\n#### 8\nThe answer is: 8"},
+            "8",
+            "Add.\nThe answer is \\boxed{8}.",
+        ),
+        ({"problem": "Q A", "solution": "\\boxed{4}", "reference": "AMC 2010"}, "4", "\\boxed{4}"),
         ({"Body": "Q", "Question": "A", "Answer": 51.0}, "51", None),
         ({"messages": chat("Q A", "\\boxed{2}")}, "2", "\\boxed{2}"),
         ({"messages": chat("Q A", "Add.\n#### 2")}, "2", "Add.\nThe answer is \\boxed{2}."),
@@ -81,6 +92,7 @@ def test_every_dropped_row_is_counted_and_can_be_seen(read, tmp_path):
         ("no_answer", {"problem": "c", "answer": float("nan")}),
         ("unverifiable", {"problem": "d", "answer": "\\text{all functions that are odd and bounded}"}),
         ("unverifiable", {"problem": "e", "answer": "\frac{1}{2}"}),  # JSON's \f, from a lone backslash.
+        ("unverifiable", {"problem": "t", "answer": "2\times 3"}),
         ("unverifiable", {"problem": "f", "answer": "02-Jan"}),
         ("unverifiable", {"problem": "g", "answer": "\\sqrt{2"}),
         ("proof", {"problem": "Let n be odd. Prove that n > 0.", "solution": "\\boxed{n > 0}"}),
@@ -105,12 +117,12 @@ def test_every_dropped_row_is_counted_and_can_be_seen(read, tmp_path):
 
 def test_no_order_or_copy_moves_a_test_problem_into_training(tmp_path):
     rows = [{"problem": f"Problem {n}", "answer": 1} for n in range(50)]
-    (tmp_path / "test").mkdir()
-    (tmp_path / "test/0.json").write_text(json.dumps({"problem": "Problem  7", "answer": 1}))
-    (tmp_path / "other").mkdir()
+    (tmp_path / "test/en").mkdir(parents=True)
+    (tmp_path / "test/en/0.json").write_text(json.dumps({"problem": "Problem  7", "answer": 1}))
+    (tmp_path / "other/en").mkdir(parents=True)
     found = []
-    for order, source in (rows, tmp_path), (rows[::-1], tmp_path / "*/*.json"):
-        (tmp_path / "other/0.json").write_text(json.dumps(order))
+    for order, source in (rows, tmp_path), (rows[::-1], tmp_path / "**/*.json"):
+        (tmp_path / "other/en/0.json").write_text(json.dumps(order))
         found.append(load_task(TaskConfig(data=str(source), validation_share=0.2), 0))
     assert found[0].splits == found[1].splits
     assert (found[0].dropped, [problem.text for problem in found[0].splits["test"]]) == (
@@ -121,7 +133,9 @@ def test_no_order_or_copy_moves_a_test_problem_into_training(tmp_path):
 
 
 def test_a_run_drops_its_benchmarks_problems_and_keeps_to_its_first_cleaning(command, tmp_path):
-    rows = [{"problem": f"Problem {n}", "answer": 1.0, "solution": "Add."} for n in range(99)]
+    rows = [
+        {"problem": f"Problem {n}", "answer": 1.0, "solution": "Add.", "Body": "Unread."} for n in range(99)
+    ]
     (tmp_path / "rows.json").write_text(
         json.dumps([*rows, {"problem": "Date", "answer": "02-Jan", "solution": "?"}])
     )

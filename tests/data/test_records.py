@@ -101,6 +101,22 @@ def test_a_code_page_is_told_and_named(command, saved, encoding, text):
     assert (json.loads(out)["problem"], "is not Unicode" in err) == (text, True)
 
 
+def test_a_cell_is_no_header_and_no_number_unless_it_must_be(saved):
+    rows = [
+        {"problem": "Given:\n| Input | Output | Target |\nSay.", "answer": "2e-1"},
+        {"problem": "?", "answer": "1E-07"},
+    ]
+    assert [posed.problem.answer for posed in read_problems(saved("cells.csv", table(rows)))] == [
+        "2e-1",
+        "0.0000001",
+    ]
+
+
+def test_items_are_named_by_id_alone(saved):
+    items = [{"idx": 0, "problem": "p", "steps": ["a"], "label": 0}] * 2
+    assert [item.id for item in read_items(saved("items.json", json.dumps(items)))] == ["items-0", "items-1"]
+
+
 def test_a_benchmark_and_its_predictions_read_alike_from_a_table(saved):
     items = [
         {
@@ -132,11 +148,12 @@ BAD = {
     ),
     "list.jsonl": ('{"problem": "a", "answer": [1, 2]}', "text or a number"),
     "scalar.json": ("[1]", "row 1: expected an object"),
-    "twice.json": ('{"Problem": "a", "PROBLEM": "b"}', "differ only in case"),
+    "twice.json": ('{"Problem": "a", "PROBLEM": "b"}', "only \\['Problem', 'PROBLEM'\\]"),
     "twice.csv": ("problem,answer,answer\na,1,2", "two columns are named 'answer'"),
     "comma.csv": ("problem,answer\nAdd 1, 2,3", "line 2: has 3 cells"),
     "quote.csv": ('problem,answer\na,1\n"b,2\nc,3', "line 3: .*quote"),
     "thousands.csv": ("problem;answer\na;1,200", "thousands or decimals"),
+    "points.csv": ("problem;answer\na;1.000", "thousands or decimals"),
     "book.xlsx": (b"PK\x03\x04", "save it as CSV"),
     "mixed.jsonl": (lines().encode() * 9000 + lines().encode("cp1252"), "save it as UTF-8"),
     "brackets.json": ("[" * 100_000, "nested more than"),

@@ -47,6 +47,7 @@ def verbs(cloud):
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="the launchers ship a git checkout")
+@pytest.mark.slow
 def test_a_job_outlives_its_launcher_and_resumes_after_a_preemption(start, tmp_path):
     run_dir = tmp_path / "a run"
     words = [

@@ -46,3 +46,19 @@ def test_a_classifiers_own_programs_are_planned(mesh):
     assert programs["judge_sft"].resident["cache"] == 0
     scores = programs["judge_scores"]
     assert scores.function.eval_shape(*scores.arguments).shape == (4, 256, 2)
+
+
+def test_the_uses_of_a_judge_are_planned_only_when_asked_for(predict, mesh):
+    assert not {"select", "train_policy"} & predict()["stages"].keys()
+    both, outcome = (
+        predict("stages=[select, train_policy]", f"train_policy.step_weight={w}")["stages"] for w in (1, 0)
+    )
+    assert both["train_policy"]["hours"] > outcome["train_policy"]["hours"] > 0 < both["select"]["hours"]
+    assert (
+        predict("search.methods=[beam]")["stages"]["search"]["tokens"]
+        > 5 * predict()["stages"]["search"]["tokens"]
+    )
+    config = load_settings(Config, str(SMALL), ["stages=[select, train_policy]"])
+    programs = {program.name: program for program in Layout(config, mesh).programs(architectures(config))}
+    assert programs["train_policy"].resident["the judge"] > programs["train_policy"].resident["cache"]
+    assert programs["decode"].resident["optimiser"] == programs["select"].resident["optimiser"] > 0
