@@ -67,7 +67,6 @@ def charts(runs: Sequence[Run]) -> dict[str, list[Plot]]:
             if shown
         )
 
-    calibration = each("evaluate", _calibration)
     sections = {
         "Scores": [
             Plot(
@@ -90,9 +89,9 @@ def charts(runs: Sequence[Run]) -> dict[str, list[Plot]]:
                 "Calibration",
                 "predicted chance that a step is right, %",
                 "steps that are right, %",
-                calibration and (*calibration, Series("perfect", (0, 100), (0, 100))),
-                "points",
-                "Bins of under 5 steps are left out.",
+                each("evaluate", _calibration),
+                "diagonal",
+                "The dashes are perfect calibration. Bins of under 5 steps are left out.",
             ),
             Plot(
                 "Accuracy against tokens",
@@ -116,7 +115,7 @@ def charts(runs: Sequence[Run]) -> dict[str, list[Plot]]:
                 "chunk",
                 "positive labels, %",
                 each("label", _positions),
-                "points",
+                "bars",
                 "Of the same sample, before balancing.",
             ),
         ],
@@ -157,6 +156,8 @@ def _search(run: Run) -> Iterator[Series]:
 
 def _curves(run: Run, stage: str, names: list[str]) -> Iterator[Series]:
     steps = run.metrics[stage]
+    if names == ["validation_accuracy"] and stage in run.summaries:
+        steps = [{"step": 0, names[0]: run.summaries[stage]["validation_accuracy_before"]}, *steps]
     # GRPO's loss is near 0 whatever happens.
     for name in (name for name in names if not (name == "loss" and steps and "reward" in steps[0])):
         if points := [(step["step"], step[name]) for step in steps if step.get(name) is not None]:
@@ -211,6 +212,8 @@ def _positions(run: Run) -> Iterator[Series]:
         for at, label in enumerate(row["labels"]):
             by_position[at] += [] if label is None else [label]
     points = {
-        at: 100 * float(np.mean(labels)) for at, labels in sorted(by_position.items()) if len(labels) >= 5
+        at: 100 * float(np.mean(labels))
+        for at, labels in sorted(by_position.items())[:16]
+        if len(labels) >= 5
     }
-    yield Series("positive", tuple(points), tuple(points.values()))
+    yield Series("positive", tuple(map(str, points)), tuple(points.values()))

@@ -59,7 +59,7 @@ def _view(title: str, total: str, solutions: list[Row], budget: int) -> View:
             break
         kept[at], budget = shown, budget - size
     steps = sum(len(each["steps"]) for each in kept.values())
-    note = f"A sample of {len(kept):,} solutions with {steps:,} steps, {total}."
+    note = f"Holds {len(kept):,} solutions with {steps:,} chunks, {total}."
     return {"title": title, "note": note, "solutions": [kept[at] for at in sorted(kept)]}
 
 
@@ -88,9 +88,9 @@ def _views(run: Run) -> Iterator[tuple[str, str, list[Row]]]:
         judged = list(folders["train_judge"].rows("judged")) if "train_judge" in s else []
         first = itertools.islice(folders["label"].rows("solutions-validation"), len(judged))
         if judged:
-            total = f"the first of the {s['label']['validation']['labels']:,} labelled validation steps"
+            total = f"from the start of the validation split, which has {s['label']['validation']['labels']:,} labels"
             yield "Validation labels and the judge", total, list(map(_labelled, first, judged))
-        total = f"evenly spaced among the {s['label']['train']['labels']:,} labelled training steps"
+        total = f"sampled evenly from the training split, which has {s['label']['train']['labels']:,} labels"
         yield (
             "Training labels",
             total,
@@ -102,12 +102,10 @@ def _views(run: Run) -> Iterator[tuple[str, str, list[Row]]]:
                 folders["evaluate"].table("items").to_pylist(), folders["evaluate"].rows("after"), strict=True
             )
         )
-        total = f"evenly spaced among the {len(items):,} evaluation items. Judging stops past the first error"
+        total = f"sampled evenly from {len(items):,} evaluation items. Judging stops past the first error"
         yield "Evaluation", total, [_evaluated(*pair) for pair in _spaced(items, _SOLUTIONS)]
     if "search" in s:
-        total = (
-            f"evenly spaced among the {s['search']['problems']:,} problems. Rejected chunks count as steps"
-        )
+        total = f"rejected ones included, sampled evenly from {s['search']['problems']:,} problems"
         yield "Chunk-reset search", total, list(map(_searched, sample(folders["search"], "solutions")))
 
 

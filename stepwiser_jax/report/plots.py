@@ -38,7 +38,7 @@ class Plot(NamedTuple):
     x: str
     y: str
     series: tuple[Series, ...]
-    kind: Literal["lines", "points", "log points", "bars"] = "lines"
+    kind: Literal["lines", "log points", "diagonal", "bars"] = "lines"
     note: str = ""
 
 
@@ -69,7 +69,12 @@ def svg(plot: Plot) -> str:
                 )
         if plot.kind == "bars":
             axes.set_xticks(range(len(categories)), [str(each)[:16] for each in categories])
+            axes.set_xlim(
+                -0.5 - 0.5 * (len(categories) == 1), len(categories) - 0.5 + 0.5 * (len(categories) == 1)
+            )
             axes.xaxis.grid(False)
+        if plot.kind == "diagonal":
+            axes.plot((0, 100), (0, 100), "--", color="grey", linewidth=0.8)
         if plot.kind == "log points":
             axes.set_xscale("log")
             axes.xaxis.set(

@@ -160,8 +160,9 @@ def test_a_hundred_thousand_steps_stay_under_20_mb_and_the_page_says_what_it_sam
     assert command("report", lender)[0] == 0
     assert 5e6 < (lender / "report.html").stat().st_size < 20e6
     page = visit(lender / "report.html")
-    assert f"{5 * matching(page):,} steps, evenly spaced among the 100,000 labelled" in page.inner_text(
-        "#sampled"
+    assert (
+        f"{5 * matching(page):,} chunks, sampled evenly from the training split, which has 100,000"
+        in page.inner_text("#sampled")
     )
     shown = list(map(int, page.evaluate("views[0].solutions.map(solution => solution.id)")))
     assert max(b - a for a, b in zip(shown, [*shown[1:], 20_000], strict=True)) < 3 * 20_000 / len(shown)
