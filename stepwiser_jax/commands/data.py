@@ -63,7 +63,8 @@ def grade(file: str, fields: list[tuple[str, str]], seconds: float) -> None:
 
 
 def _gradable(record: Record, index: int) -> tuple[Any, str, str, bool]:
-    response = record.fields[name := record.need(RESPONSE)]
+    if (response := record.fields[name := record.need(RESPONSE)]) is None:
+        log.warning(f"{record.place}: the response is blank, and counts as no answer")
     text = (
         ""
         if response is None

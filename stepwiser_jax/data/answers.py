@@ -44,7 +44,7 @@ def answer_text(record: Record, name: str) -> str:
 def split_answer(text: str) -> tuple[str | None, str]:
     """The worked solution that an answer field may hold, and the answer itself."""
     if end := _GSM8K_END.search(text):
-        return re.sub("<<.{0,500}?>>", "", text[: end.start()]).strip(), end[1].replace(",", "")
+        return re.sub("<<[^<\n]*?>>", "", text[: end.start()]).strip(), end[1].replace(",", "")
     if not (box := last_box(text)):
         worked, mark, answer = text.rpartition("####")
         return (worked.strip(), answer.strip()) if mark and "\n" not in answer else (None, text)

@@ -20,7 +20,7 @@ _PLACEHOLDER = re.compile(
 _WORD = re.compile(r"(?<![\\\w])[^\W\d_]{2,}\b(?=\s+[^\W\d_]|[,.}]|$)")
 _PROOF = re.compile(r"(?:^|[.:,;]\s{1,9})(prove|show that)\b", re.I)
 _LETTER = re.compile(r"[A-E]|\([A-E]\).*|[A-E][.:)](?!\d).*", re.S)
-_OPTIONS = re.compile(r"\bA\W.{0,500}?\bB\W.{0,500}?\bC\W", re.S)
+_OPTION = re.compile(r"\b[ABC]\b")
 _MARKUP = re.compile(r"\\(text|math)(bf|rm|it)?|[\s{}$]")
 
 
@@ -61,7 +61,11 @@ class Cleaner:
             return "unverifiable"
         if posed.inferred and _PROOF.search(text):
             return "proof"
-        if posed.inferred and _LETTER.fullmatch(_MARKUP.sub("", answer)) and _OPTIONS.search(text):
+        if (
+            posed.inferred
+            and _LETTER.fullmatch(_MARKUP.sub("", answer))
+            and len({*_OPTION.findall(text)}) == 3
+        ):
             return "multiple_choice"
         return None
 

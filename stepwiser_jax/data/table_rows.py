@@ -2,13 +2,16 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
 from stepwiser_jax.data.limits import ROW_CHARACTERS
 from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.progress import log
 
 _DELIMITERS = ",\t;|"
+_SUMMARY = re.compile("(grand |sub)?total:?|sum|average|mean", re.I)
 _TITLE_LINES = 30
 """The header is looked for among this many."""
 
@@ -61,7 +64,10 @@ def table_rows(
         filled = [cell.strip() for cell in cells]
         if not any(filled) or filled == header:
             continue
-        if any(filled[len(header) :]) or 1 < len(cells) < len(header) - header.count(""):
+        if len(cells) == 1 < len(header) or _SUMMARY.fullmatch(filled[0]):
+            log.warning(f"{place}: skipped {mark.join(cells)!r:.60}, which looks like a note or a total")
+            continue
+        if any(filled[len(header) :]) or len(cells) < len(header) - header.count(""):
             raise UserError(
                 f"{place}: has {len(cells)} cells, and the header {len(header)}; quote any cell with {mark!r} in it"
             )

@@ -100,6 +100,10 @@ def test_every_dropped_row_is_counted_and_can_be_seen(read, tmp_path):
             "multiple_choice",
             {"problem": "Which? (A) 1 (B) 2 (C) 3", "solution": "\\boxed{\\textbf{(B)}\\ 2}"},
         ),
+        (
+            "multiple_choice",
+            {"problem": "A B " * 500_000 + "C", "solution": "\\boxed{A}"},
+        ),  # Read in linear time.
         ("several_turns", {"messages": chat("h", "\\boxed{1}", "Sure?", "\\boxed{2}")}),
         ("in_test_set", {"problem": "held out", "answer": 1}),
     ]

@@ -75,6 +75,7 @@ SAVED = {
     "title.csv": table(above="Problems, week 3\r\n,\r\n", names=[" Question", "Final Answer "]) + ",\r\n\r\n",
     "european.csv": table(above="sep=;\n", delimiter=";").replace("3.5", "3,5"),
     "pandas.csv": table([{"": at, **row, "answer": float(row["answer"])} for at, row in enumerate(ROWS)]),
+    "footer.csv": table() + "Total,6.5\nSaved on Monday\n",
     "mac.csv": table(quoting=csv.QUOTE_ALL, lineterminator="\r"),
     "excel.txt": table(delimiter="\t").encode("utf-16"),
     "zipped.tsv.gz": gzip.compress(table(delimiter="\t").encode()),
