@@ -77,9 +77,8 @@ class Seed:
         # On problems as long as those trained on.
         shared = ("reuse.policy={start}", "reuse.trained_judge={ratio}", "task.options.longer=0")
         places = {other: self.home(other) for other in ("start", *ROWS)}
-        return pipeline.run(self.config(name, stage, *(word.format(**places) for word in (*shared, *words))))[
-            stage
-        ].summary
+        config = self.config(name, stage, *(word.format(**places) for word in (*shared, *words)))
+        return pipeline.run(config)[stage].summary
 
     def probes(self) -> Figures:
         config = self.config("start", "evaluate")

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from stepwiser_jax.data.fields import SOLUTION
+from stepwiser_jax.data.fields import PROBLEM, SOLUTION
 from stepwiser_jax.data.limits import STEPS
 from stepwiser_jax.data.problems import flatten, problem_text
 from stepwiser_jax.data.records import Record, Renames, clean
@@ -40,9 +40,10 @@ def read_solutions(source: str, renames: Renames | None = None) -> list[Solution
 
 def read_solution(record: Record, index: int) -> Solution:
     """Its id is the row's, or else `index`."""
-    if not (problem := problem_text(flat := flatten(record))).strip() or "several_turns" in flat.fields:
-        raise record.error("the problem is empty, or is a chat of several turns")
-    return Solution(record.id(index), problem, _steps(flat))
+    flat = flatten(record)
+    if flat.fields[flat.need(PROBLEM)] is None or "several_turns" in flat.fields:
+        raise record.error("the problem is missing, or is a chat of several turns")
+    return Solution(record.id(index), problem_text(flat), _steps(flat))
 
 
 def solution_text(record: Record, solution: Solution) -> str:
