@@ -75,7 +75,7 @@ class Solver:
     """Solves problems with a policy, under the guidance of a judge. Make one with `Solver.load`."""
 
     def __init__(self, policy: Policy, judge: Judge | None, max_tokens: int) -> None:
-        self._policy, self._judge, self._max_tokens = policy, judge and judge._steps, max_tokens
+        self._policy, self._judge, self._max_tokens = policy, judge._steps if judge else None, max_tokens
 
     @classmethod
     def load(

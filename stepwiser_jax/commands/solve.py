@@ -41,7 +41,7 @@ def solve(
     results, grades = solving.solve(config, writer, guide, [each.text for _, each in posed], watch), []
     with closing(Maths({}, {})) as task:
         for (key, each), result in zip(posed, results, strict=True):
-            row = {"id": key, "problem": each.text, **result}
+            row: dict[str, Any] = {"id": key, "problem": each.text, **result}
             if each.answer:
                 row["correct"] = task.grade(
                     each.answer, result["solution"], result["status"] == "truncated"

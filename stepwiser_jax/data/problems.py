@@ -74,7 +74,8 @@ def problem_text(record: Record) -> str:
 
 def flatten(record: Record) -> Record:
     """Gives a row of SVAMP, PRM800K, ProcessBench or a chat the fields that a plain one has."""
-    fields, found = record.fields, {}
+    fields = record.fields
+    found: dict[str, Any] = {}
     if "problem" not in fields and fields.get("body") and fields.get("question"):
         found = {"problem": f"{record.text('body').strip()} {record.text('question').strip()}"}
     elif isinstance(question := fields.get("question"), dict) and "problem" in question:

@@ -60,7 +60,8 @@ class ScratchConfig(Settings):
             head_size=self.hidden // self.heads,
             tokens=tokens,
             tied=True,
-            **dict(self) | {"rope_theta": self.rope_theta or self.context / 2},
+            rope_theta=self.rope_theta or self.context / 2,
+            **self.model_dump(exclude={"rope_theta"}),
         )
 
 

@@ -57,7 +57,7 @@ class Layout:
         judging = self._sampler(judge) | ({"cache": 0} if c.judge.one_pass else {})
         as_policy, as_judge = [self._loaded(policy, self._sampler(policy))], [self._loaded(judge, judging)]
         guiding = self._sampler(guide) if guide else judging
-        if any(map(c.computes, ("search", "select", "train_policy"))):
+        if c.computes("search") or c.computes("select") or c.computes("train_policy"):
             both = self._loaded(guide or judge, guiding) | {
                 "the policy's sampler": sum(self._sampler(policy).values())
             }

@@ -207,7 +207,7 @@ def _q(run: Run) -> Iterator[Series]:
 
 
 def _positions(run: Run) -> Iterator[Series]:
-    by_position = defaultdict(list)
+    by_position: dict[int, list[bool]] = defaultdict(list)
     for row in sample(run.folders["label"], "solutions-train"):
         for at, label in enumerate(row["labels"]):
             by_position[at] += [] if label is None else [label]
