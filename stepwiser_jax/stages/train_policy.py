@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Any, Self
 
 import grain
@@ -22,7 +21,7 @@ from stepwiser_jax.runtime.store import Folder
 from stepwiser_jax.sampling.requests import Sampling
 from stepwiser_jax.search.drafts import Draft, Searcher
 from stepwiser_jax.stages.context import Context
-from stepwiser_jax.stages.trial import TrialConfig, gain, qualities
+from stepwiser_jax.stages.trial import TrialConfig, gain, means, qualities
 from stepwiser_jax.tasks.task import Status
 from stepwiser_jax.training.grpo import GrpoConfig, grpo_step
 from stepwiser_jax.training.logs import Metrics
@@ -157,9 +156,7 @@ class PolicyStep:
             row["judge_score"], row["positive_steps"] = (
                 None if unread else draft.score(by) for by in ("mean", "count")
             )
-        rows = list(itertools.chain(*hosts.gather(rows)))
-        known = {name: [row[name] for row in rows if row[name] is not None] for name in rows[0]}
-        return {name: fmean(values) if values else None for name, values in known.items()}
+        return means(list(itertools.chain(*hosts.gather(rows))))
 
 
 def chunk_rewards(draft: Draft) -> list[float] | None:

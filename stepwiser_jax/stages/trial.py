@@ -90,7 +90,9 @@ def qualities(task: Task, problem: str, steps: Sequence[str], status: str, token
 
 
 def means(rows: Sequence[Row]) -> Row:
-    return {name: fmean(known) if (known := _known(rows, name)) else None for name in (*_RATES, *_MEANS)}
+    """Of each figure, over the rows in which it is known."""
+    names = (name for name in rows[0] if name != "id")
+    return {name: fmean(known) if (known := _known(rows, name)) else None for name in names}
 
 
 def gain(folder: Folder, name: str, baseline: str) -> dict[str, Any]:
