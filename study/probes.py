@@ -7,10 +7,10 @@ from typing import Any
 from stories import Stories, remark
 
 from stepwiser_jax.data.predictions import Prediction
-from stepwiser_jax.data.solutions import Item, Solution
+from stepwiser_jax.data.solutions import Item
 from stepwiser_jax.judging.generative import GenerativeJudge
 from stepwiser_jax.judging.interface import StepJudge
-from stepwiser_jax.judging.judge import SHARD, Judgment, judge_solutions
+from stepwiser_jax.judging.judge import judge_in_shards
 from stepwiser_jax.judging.scoring import score
 from stepwiser_jax.method.metrics import percent
 from stepwiser_jax.method.verdicts import first_error
@@ -21,22 +21,11 @@ def conclusion(analysis: str) -> bool | None:
     return {"same": True, "different": False}.get(analysis.rstrip("!").rpartition(" ")[2])
 
 
-def judge_all(
-    judge: StepJudge, items: Sequence[Solution], temperature: float, stop_at_error: bool = False
-) -> list[Judgment]:
-    shards = (items[start : start + SHARD] for start in range(0, len(items), SHARD))
-    return [
-        judgment
-        for shard in shards
-        for judgment in judge_solutions(judge, shard, 0, temperature, stop_at_error)
-    ]
-
-
 def remark_f1(judge: StepJudge, items: Sequence[Item], temperature: float) -> dict[str, Any]:
     """Takes "same" or "different" as the verdict, whatever follows it."""
     errors = (
         first_error([conclusion(step["analysis"]) for step in judgment["steps"]])
-        for judgment in judge_all(judge, items, temperature)
+        for judgment in judge_in_shards(judge, items, temperature=temperature)
     )
     return score(
         items, {item.id: Prediction(error, [], False) for item, error in zip(items, errors, strict=True)}
@@ -46,7 +35,7 @@ def remark_f1(judge: StepJudge, items: Sequence[Item], temperature: float) -> di
 def swapped_analyses(judge: GenerativeJudge, items: Sequence[Item]) -> dict[str, Any]:
     """How often the greedy verdict follows the judge's own analysis, and one edited to conclude otherwise."""
     requests, tokenizer = [], judge.sampler.tokenizer
-    for item, judgment in zip(items, judge_all(judge, items, 0), strict=True):
+    for item, judgment in zip(items, judge_in_shards(judge, items), strict=True):
         for at, step in enumerate(judgment["steps"][: len(item.step_labels)]):
             redone, said = step["analysis"].partition(";")[0], conclusion(step["analysis"])
             if said is not None and redone[-1:].isdigit():
@@ -73,7 +62,7 @@ def class_recalls(judge: StepJudge, task: Stories, items: Sequence[Item]) -> dic
     """Of the steps of each true class, the share that the judge puts in it."""
     steps: Counter[str] = Counter()
     hits: Counter[str] = Counter()
-    for item, judgment in zip(items, judge_all(judge, items, 0), strict=True):
+    for item, judgment in zip(items, judge_in_shards(judge, items), strict=True):
         neutral = task.neutral_steps(item.problem, item.steps)
         for at, (label, step) in enumerate(zip(item.step_labels, judgment["steps"], strict=False)):
             truth = "neutral" if at in neutral else "positive" if label else "negative"

@@ -12,13 +12,12 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from probes import judge_all
-
 from stepwiser_jax import pipeline
 from stepwiser_jax.config import Config
 from stepwiser_jax.data.loading import load_task
 from stepwiser_jax.data.predictions import from_judgments
 from stepwiser_jax.data.solutions import Solution
+from stepwiser_jax.judging.judge import judge_in_shards
 from stepwiser_jax.judging.loading import load_step_judge
 from stepwiser_jax.judging.scoring import score
 from stepwiser_jax.method.step_metrics import JudgedStep, balanced_accuracy
@@ -66,7 +65,9 @@ def measure(config: Config) -> Iterator[dict[str, Any]]:
     done = pipeline.run(config)
     train, held_out = (list(done["label"].rows(f"solutions-{split}")) for split in ("train", "validation"))
     judge = load_step_judge(str(done["train_judge"].path), sampler=config.sampler)
-    judgments = judge_all(judge, [Solution(row["id"], row["problem"], row["chunks"]) for row in held_out], 0)
+    judgments = judge_in_shards(
+        judge, [Solution(row["id"], row["problem"], row["chunks"]) for row in held_out]
+    )
     steps = [
         JudgedStep(row["id"], at, label, step["verdict"] and step["verdict"] == "positive", step["score"])
         for row, judgment in zip(held_out, judgments, strict=True)
@@ -84,7 +85,7 @@ def measure(config: Config) -> Iterator[dict[str, Any]]:
         items = load_items(config.evaluate, load_task(config.task, config.seed))
         rows = (
             {"id": item.id, **judged}
-            for item, judged in zip(items, judge_all(judge, items, 0, True), strict=True)
+            for item, judged in zip(items, judge_in_shards(judge, items, stop_at_error=True), strict=True)
         )
         report = score(items, from_judgments(rows))
         yield {key: report[key] for key in ("subsets", "f1_coin_flip", "unparsable", "too_long")}

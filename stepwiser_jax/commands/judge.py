@@ -14,7 +14,7 @@ from stepwiser_jax.data.predictions import (
     save_predictions,
 )
 from stepwiser_jax.data.solutions import Solution, read_items, read_solutions
-from stepwiser_jax.judging.judge import SHARD, judge_solutions, scores_of, votes_fault
+from stepwiser_jax.judging.judge import judge_in_shards, scores_of, votes_fault
 from stepwiser_jax.judging.loading import load_step_judge
 from stepwiser_jax.judging.scoring import compare_predictions, score
 from stepwiser_jax.report.text import describe_comparison, describe_scores
@@ -110,9 +110,10 @@ def judge_rows(
     judge = load_step_judge(source, **changes)
     if fault := votes_fault(judge.config, temperature, votes):
         raise UserError(f"--votes: {fault}")
+    judgments = judge_in_shards(
+        judge, solutions, seed=seed, temperature=temperature, stop_at_error=stop_at_error, votes=votes
+    )
     with progress("judge", len(solutions), "solution") as advance:
-        for start in range(0, len(solutions), SHARD):
-            shard = solutions[start : start + SHARD]
-            judgments = judge_solutions(judge, shard, seed, temperature, stop_at_error, votes)
-            yield from ({"id": each.id, **judgment} for each, judgment in zip(shard, judgments, strict=True))
-            advance(len(shard))
+        for each, judgment in zip(solutions, judgments, strict=True):
+            yield {"id": each.id, **judgment}
+            advance(1)

@@ -10,7 +10,7 @@ from stepwiser_jax.data.answers import read_answer
 from stepwiser_jax.data.records import Record
 from stepwiser_jax.data.solutions import Solution, read_solution, solution_text
 from stepwiser_jax.data.sources import read_source
-from stepwiser_jax.judging.judge import scores_of
+from stepwiser_jax.judging.judge import best_first, ranking_score
 from stepwiser_jax.method.chunks import untag
 from stepwiser_jax.method.paths import PathScore
 from stepwiser_jax.runtime.progress import log
@@ -44,11 +44,11 @@ def select(
     for (record, each), judged in zip(
         rows, judge_rows(judge, [each for _, each in rows], False, **asking), strict=True
     ):
-        score = None if judged["status"] == "too_long" else scores_of(judged)[by]
+        score = ranking_score(judged, by)
         found = {"status": judged["status"], "first_error": judged["first_error"], "path_score": score}
         ranked[problem_id(each.problem)].append((record, each, found))
     for group in ranked.values():
-        group.sort(key=lambda entry: (entry[2]["path_score"] is None, -(entry[2]["path_score"] or 0)))
+        group.sort(key=lambda entry: best_first(entry[2]["path_score"]))
         for rank, (record, each, found) in enumerate(group, 1):
             if found["path_score"] is None and (top or min_score is not None):
                 dropped["too long to judge"] += 1

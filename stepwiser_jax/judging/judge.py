@@ -1,6 +1,7 @@
 """Judging whole solutions, with any kind of judge."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -46,6 +47,16 @@ def judge_in_shards(judge: StepJudge, solutions: Sequence[Solution], **asking: A
 def scores_of(judgment: Mapping[str, Any]) -> dict[PathScore, float]:
     steps = judgment["steps"]
     return path_scores([step["verdict"] for step in steps], [step["score"] for step in steps])
+
+
+def ranking_score(judgment: Mapping[str, Any], by: PathScore) -> float | None:
+    """None for a solution that was too long to judge, which `best_first` puts last."""
+    return None if judgment["status"] == "too_long" else scores_of(judgment)[by]
+
+
+def best_first(score: float | None) -> float:
+    """A sort key."""
+    return math.inf if score is None else -score
 
 
 def judge_steps(

@@ -10,7 +10,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from stepwiser_jax.data.solutions import Solution
 from stepwiser_jax.judging.interface import StepJudge
-from stepwiser_jax.judging.judge import judge_in_shards, scores_of
+from stepwiser_jax.judging.judge import best_first, judge_in_shards, ranking_score
 from stepwiser_jax.method.paths import PathScore
 from stepwiser_jax.method.prompts import policy_prompt
 from stepwiser_jax.runtime import hosts
@@ -90,26 +90,18 @@ def _choose(config: SelectConfig, context: Context, policy: Policy, judge: StepJ
                 {
                     "tokens": tokens,
                     "text": policy.sampler.tokenizer.decode(tokens),
-                    "score": None
-                    if judgment["status"] == "too_long"
-                    else float(scores_of(judgment)[config.path_score]),
+                    "score": ranking_score(judgment, config.path_score),
                 }
                 for tokens, judgment in zip(responses, judgments, strict=False)
             ]
             if scored:
-                best = max(scored, key=lambda each: (each["score"] is not None, each["score"] or 0))
+                best = min(scored, key=lambda each: best_first(each["score"]))
                 counts = {"correct": len(scored), "unjudged": sum(each["score"] is None for each in scored)}
                 posed = {name: row[name] for name in ("id", "problem", "answer", "prompt")}
                 chosen.append({**posed, **counts, "judge": best, "outcome": scored[0]})
         return chosen
 
-    problems = context.task.splits["train"][: config.problems]
-    folder.fill(
-        "chosen",
-        problems,
-        _SHARD,
-        choose,
-    )
+    folder.fill("chosen", context.task.splits["train"][: config.problems], _SHARD, choose)
 
 
 def _write_chats(context: Context, rows: list[Row], folder: Folder) -> None:
