@@ -141,7 +141,8 @@ class _Flow:
             samples=samples.identity(),
             rule=rule if c.annotate.adaptive or c.annotate.stop_when_enough else None,
             budget=[demand.examples, demand.balanced] if c.annotate.stop_when_enough else None,
-            **_if_set(given=given and fingerprint(given)),
+            # Not named `given`: folders with that input have labels from steps that were joined with no gap.
+            **_if_set(solutions=given and fingerprint(given)),
         )
         self.workflow[annotated] = lambda: annotate.run(
             c.annotate, context, demand, given, tuned, samples, annotated

@@ -6,6 +6,8 @@ import pytest
 from etils import epath
 
 from stepwiser_jax import Judge
+from stepwiser_jax.model.tokenizer import Tokenizer
+from stepwiser_jax.stages.rollouts import Annotation
 from tests.processes import folder, rows, summary
 from tests.tiny import torch_model
 
@@ -58,6 +60,21 @@ def test_the_users_solutions_are_labelled_by_the_reused_policys_rollouts(rerun, 
     for row in found:
         [same] = [old for old in labelled if (old["id"], old["chunks"]) == (row["id"], row["chunks"][1:])]
         assert (row["chunks"][0], row["q"][-1]) == ("1+1=2", same["q"][-1])
+
+
+@pytest.mark.parametrize(("steps", "gap"), [("chunks", "\n"), ("blank_lines", "\n\n")])
+def test_the_users_steps_are_laid_out_as_the_policy_writes(rerun, lender, tmp_path, monkeypatch, steps, gap):
+    continued, prefix = set(), Annotation.prefix
+    monkeypatch.setattr(Annotation, "prefix", lambda *at: continued.add(tuple(found := prefix(*at))) or found)
+    problems = {row["problem"] for row in rows(lender, "label", "solutions-*")}
+    given = [{"problem": each, "steps": ["1+1=2", "2+1=3\n\n", "3+1=\\boxed{4}"]} for each in problems]
+    (tmp_path / "mine.json").write_text(json.dumps(given))
+    words = [f"reuse.policy={lender}", f"reuse.solutions={tmp_path / 'mine.json'}", f"annotate.steps={steps}"]
+    status, _, err = rerun(*words, "--stages", "annotate")
+    assert status == 0, err
+    tokenizer = Tokenizer.load(epath.Path(folder(lender, "sft") / "latest/tokenizer"))
+    chunks = ["<chunk>1+1=2</chunk>", "<chunk>2+1=3</chunk>", "<chunk>3+1=\\boxed{4}</chunk>"]
+    assert {tokenizer.decode(each).strip() for each in continued} == {gap.join(chunks[:n]) for n in (1, 2, 3)}
 
 
 @pytest.mark.parametrize(

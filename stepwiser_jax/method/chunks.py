@@ -3,7 +3,8 @@
 import bisect
 import itertools
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 OPEN, CLOSE = "<chunk>", "</chunk>"
@@ -69,6 +70,12 @@ def tag(chunks: Sequence[str]) -> str:
     return "".join(
         f"{OPEN}{escape(chunk.strip())}{CLOSE}{chunk[len(chunk.rstrip()) :]}" for chunk in chunks
     ).strip()
+
+
+def usual_gap(responses: Iterable[str]) -> str:
+    """The white space that tagged responses most often have between two chunks; with none to go by, a blank line."""
+    gaps = Counter(gap for response in responses for gap in re.findall(rf"{CLOSE}(\s*){OPEN}", response))
+    return max(gaps, key=gaps.__getitem__, default="\n\n")
 
 
 def untag(text: str) -> str:

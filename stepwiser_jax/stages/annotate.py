@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from stepwiser_jax.method.chunks import Chunk, find_paragraphs, tag
+from stepwiser_jax.method.chunks import Chunk, find_paragraphs, tag, usual_gap
 from stepwiser_jax.method.metrics import percent
 from stepwiser_jax.method.sequential import Estimate, Labeller, all_rollouts, estimates
 from stepwiser_jax.runtime import hosts
@@ -217,11 +217,16 @@ class _Annotator:
         """The index, tokens and grade of the policy's responses, or of the solutions that the user brings."""
         if self.given is None:
             yield from ((at, each["tokens"], each["status"]) for at, each in enumerate(row["responses"]))
-        for steps in (self.given or {}).get(row["id"], ()):
-            tokens = self.policy.sampler.tokenizer.encode(tag(steps))
+            return
+        tokenizer = self.policy.sampler.tokenizer
+        # From a prefix that isn't laid out as the policy's own, rollouts fail though its steps are right.
+        own = (tokenizer.decode(each["tokens"]) for each in row["responses"])
+        gap = usual_gap(own) if self.config.steps == "chunks" else "\n\n"
+        for steps in self.given[row["id"]]:
+            tokens = tokenizer.encode(text := tag([step.rstrip() + gap for step in steps]))
             too_long = len(tokens) > self.policy.room(row["prompt"], self.config.max_tokens)
             grade = self.context.task.grade(row["answer"], self.policy.text(tokens), too_long)
-            yield seed_of(steps) >> 2, tokens, grade.status
+            yield seed_of(text) >> 2, tokens, grade.status
 
     def _describe(self, row: Row, annotations: list[Annotation]) -> Row:
         return {

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stepwiser_jax.method.chunks import escape, find_chunks, segment, tag, untag
+from stepwiser_jax.method.chunks import escape, find_chunks, segment, tag, untag, usual_gap
 
 FRAGMENTS = [
     "\n",
@@ -75,3 +75,9 @@ def test_no_text_of_a_response_goes_unjudged(text):
 def test_text_outside_tags_joins_the_chunk_before_it_or_the_first():
     pieces = [b"Well ", b"<chunk>a", b".</", b"chunk", b">\n", b"<chunk>b</chunk>", b" so 3", b""]
     assert find_chunks(pieces) == [("Well a.", 5), ("b so 3", 7)]
+
+
+def test_the_usual_gap_is_the_commonest_between_chunks():
+    assert usual_gap([tag(["a ", "b\n", "c"]), "no tags\n\nhere\n\nat all", tag(["d\n", "e"])]) == "\n"
+    assert usual_gap([tag(["a", "b"])]) == ""
+    assert usual_gap([tag(["a"])]) == "\n\n"
