@@ -61,7 +61,7 @@ peers: .venv-peers/.installed .venv-peers/.installed-llama
 	touch $@
 
 bench: install peers
-	$(BIN)/python benchmarks/annotate.py
+	$(BIN)/python benchmarks/annotate.py --every 11
 	$(BIN)/python benchmarks/annotate.py --even --peers transformers
 	$(BIN)/python benchmarks/batching.py
 	$(BIN)/python benchmarks/train.py

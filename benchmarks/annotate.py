@@ -25,6 +25,8 @@ from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
 ROLLOUTS, BATCH = 16, 64
 Solution = dict[str, Any]
 """`tokens`, and `rollouts`: the length of each one's prefix and of the rollout, longest prefix first."""
+Batch = list[tuple[list[int], int]]
+"""Each rollout's prefix and length."""
 
 
 def gsm8k_solutions(tokenizer: Tokenizer, count: int) -> list[Solution]:
@@ -81,12 +83,20 @@ def transformers(bench: harness.Bench, solutions: list[Solution], every: int) ->
     """`generate` computes each row of a batch until the last one ends. Here it gets the rollouts in order."""
     rollouts = [(each["tokens"][:cut], length) for each in solutions for cut, length in each["rollouts"]]
     batches = [rollouts[at : at + BATCH] for at in range(0, len(rollouts), BATCH)]
-    shares = itertools.cycle(batches[start::every] for start in range(min(every, len(batches))))
+
+    def useful(share: list[Batch]) -> int:
+        return sum(length for batch in share for _, length in batch)
+
+    def filled(share: list[Batch]) -> float:
+        return useful(share) / sum(len(batch) * max(length for _, length in batch) for batch in share)
+
+    # Its speed follows how full its rows are, so the shares that are most like the whole come first.
+    shares = [batches[start::every] for start in range(min(every, len(batches)))]
+    typical = itertools.cycle(sorted(shares, key=lambda share: abs(filled(share) - filled(batches))))
 
     def measure() -> float:
-        share = next(shares)
-        tokens = sum(length for batch in share for _, length in batch)
-        return tokens / bench.peer("generate.py", batches=share)["seconds"]
+        share = next(typical)
+        return useful(share) / bench.peer("generate.py", batches=share)["seconds"]
 
     return measure
 
