@@ -1,7 +1,7 @@
 """From a config to a task: its problems, cleaned and split."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from typing import Any, Self
 
 import pydantic
@@ -117,7 +117,7 @@ def load_task(config: TaskConfig, seed: int, benchmark: Collection[str] = (), le
 
 
 def _read_steps(source: str, dropped: Counter[str]) -> tuple[list[Posed], dict[str, list[Rated]]]:
-    solutions: dict[str, dict[Rated, None]] = defaultdict(dict)
+    solutions: dict[str, dict[Hashable, Rated]] = defaultdict(dict)
     posed: dict[tuple[Split, str], Posed] = {}
     for index, (split, record) in enumerate(read_splits(source)):
         if not (found := read_rated(record)):
@@ -127,10 +127,12 @@ def _read_steps(source: str, dropped: Counter[str]) -> tuple[list[Posed], dict[s
         posed.setdefault(
             (split, key), Posed(split, Problem(found[0].problem.strip(), ""), record.id(index), record.place)
         )
-        if solutions[key].keys() >= set(found):
+        if solutions[key].keys() >= {each.lesson for each in found}:
             dropped["repeated_solution"] += 1
-        solutions[key] |= dict.fromkeys(found)
-    return list(posed.values()), {key: list(rated) for key, rated in solutions.items()}
+        solutions[key] |= {
+            each.lesson: each for each in found if each.whole or each.lesson not in solutions[key]
+        }
+    return list(posed.values()), {key: list(rated.values()) for key, rated in solutions.items()}
 
 
 def split_problems(kept: list[Posed], config: TaskConfig) -> Splits:

@@ -82,13 +82,15 @@ def _prm800k(question: dict[str, Any], label: dict[str, Any]) -> Iterator[Rated]
             chosen = texts.index(own[0]) if own and own[0] in texts else None
         taken = [] if chosen is None else [candidates.pop(chosen)]
         others += [
-            Rated(problem, (*steps, text), (*[None] * len(steps), rating)) for text, rating in candidates
+            Rated(problem, (*steps, text), (*[None] * len(steps), rating), whole=False)
+            for text, rating in candidates
         ]
         steps += [text for text, _ in taken]
         ratings += [rating for _, rating in taken]
         if ends:
             break
-    yield from (Rated(problem, tuple(steps), tuple(ratings)), *others)
+    whole = "negative" in ratings or label.get("finish_reason", "solution") == "solution"
+    yield from (Rated(problem, tuple(steps), tuple(ratings), whole), *others)
 
 
 def _math_shepherd(record: Record) -> Rated:

@@ -51,7 +51,7 @@ def load_items(config: EvaluateConfig, task: Task) -> list[Item]:
 def _from_task(task: Task) -> Iterator[Item]:
     if isinstance(task, RatedSteps):
         for key, index, rated in task.solutions("test"):
-            if rated.first_error is not None:
+            if rated.whole and rated.first_error is not None:
                 yield Item(
                     f"{key}-{index}", rated.problem, list(rated.steps), "test", rated.first_error, None
                 )

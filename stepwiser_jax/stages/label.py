@@ -102,7 +102,7 @@ def from_task(config: LabelConfig, task: RatedSteps) -> Shards:
         solutions = task.solutions(split)
         for shard in itertools.count():
             rows = []
-            for key, index, (problem, steps, ratings) in itertools.islice(solutions, _RATED_SHARD):
+            for key, index, (problem, steps, ratings, _) in itertools.islice(solutions, _RATED_SHARD):
                 if config.stop_at_negative and "negative" in ratings:
                     ratings = ratings[: ratings.index("negative") + 1]
                 rows.append(

@@ -1,6 +1,6 @@
 """A task whose steps come labelled, in any subject. It has no answers, and needs no policy."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from stepwiser_jax.method.verdicts import Rating
@@ -13,6 +13,14 @@ class Rated(NamedTuple):
     steps: tuple[str, ...]
     ratings: tuple[Rating | None, ...]
     """None for a step that is only context."""
+    whole: bool = True
+    """False for what can be learnt from but is no solution to score on: another candidate for one step, or a path
+    that was given up."""
+
+    @property
+    def lesson(self) -> Hashable:
+        """All that training reads."""
+        return self.problem, self.steps, self.ratings
 
     @property
     def first_error(self) -> int | None:
@@ -30,7 +38,9 @@ class RatedSteps(Task):
         """`solutions` are by problem id."""
         super().__init__(splits, dropped)
         self._solutions = solutions
-        self.identity = fingerprint({key: fingerprint(rated) for key, rated in solutions.items()})
+        self.identity = fingerprint(
+            {key: fingerprint([each.lesson for each in rated]) for key, rated in solutions.items()}
+        )
 
     def solutions(self, split: Split) -> Iterator[tuple[str, int, Rated]]:
         """Each with its problem's id, and its place among that problem's."""

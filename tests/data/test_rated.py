@@ -4,9 +4,12 @@ from collections import Counter
 
 import pytest
 
+from stepwiser_jax.data.loading import TaskConfig, load_task
 from stepwiser_jax.data.rated import read_rated
 from stepwiser_jax.data.records import Record, read_records
 from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.stages.evaluate import EvaluateConfig, load_items
+from stepwiser_jax.tasks.rated import Rated
 
 NUMBERS = {"negative": -1, "neutral": 0, "positive": 1}
 MARK = "\u043a\u0438"
@@ -36,6 +39,38 @@ def test_every_prm800k_rating_is_read_once_after_the_steps_that_it_followed(data
             assert found[0].first_error == len(path) - 1
 
 
+def test_only_prm800k_paths_that_ended_or_went_wrong_are_scored(tmp_path):
+    def row(problem, reason, *steps):
+        rated = [
+            {
+                "completions": [{"text": text, "rating": rating} for text, rating in step.items()],
+                "chosen_completion": 0,
+                "human_completion": None,
+            }
+            for step in steps
+        ]
+        return {"question": {"problem": problem}, "label": {"steps": rated, "finish_reason": reason}}
+
+    rows = [
+        row("p", "solution", {"a": 1, "other": 1, "wrong": -1}, {"b": 1}),
+        row("p", "give_up", {"c": 1}),
+        row("p", "found_error", {"wrong": -1}),  # Also a candidate, above and below.
+        row("p", "give_up", {"d": 1, "wrong": -1}),
+    ]
+    for split, text in ("test", '"p"'), ("train", '"q"'), ("validation", '"r"'):
+        (tmp_path / f"{split}.json").write_text(json.dumps(rows).replace('"p"', text))
+    task = load_task(TaskConfig(steps=str(tmp_path)), 0)
+    items = load_items(EvaluateConfig(), task)
+    assert [(item.steps, item.label) for item in items] == [(["a", "b"], -1), (["wrong"], 0)]
+    assert ["/".join(rated.steps) for *_, rated in task.solutions("train")] == [
+        "a/b",
+        "other",
+        "wrong",
+        "c",
+        "d",
+    ]
+
+
 def test_math_shepherd_rows_have_the_signs_that_end_their_lines(data):
     records = [record for file in data.glob("math_shepherd/*") for record in read_records(file)]
     assert len(records) == 7
@@ -51,7 +86,7 @@ def test_math_shepherd_rows_have_the_signs_that_end_their_lines(data):
 def test_a_math_shepherd_step_may_hold_signs_and_line_ends():
     text = "Step 1: is how it starts. Why? Step 1: 2 -\n1 + {}\nStep 2: done {}"
     [rated] = read_rated(Record({"input": text.format(MARK, MARK), "label": text.format("+", "-")}, "here"))
-    assert rated == ("Step 1: is how it starts. Why?", ("2 -\n1 +", "done"), ("positive", "negative"))
+    assert rated == Rated("Step 1: is how it starts. Why?", ("2 -\n1 +", "done"), ("positive", "negative"))
 
 
 def test_flagged_steps_and_broken_problems_teach_nothing():
@@ -62,7 +97,7 @@ def test_flagged_steps_and_broken_problems_teach_nothing():
     }
     sound = json.loads(json.dumps(step).replace("true", "false"))
     row = {"question": {"problem": "p"}, "label": {"steps": [step, sound]}}
-    assert read_rated(Record(row, "here")) == [("p", ("a", "a"), (None, "positive"))]
+    assert read_rated(Record(row, "here")) == [Rated("p", ("a", "a"), (None, "positive"))]
     row["label"]["finish_reason"] = "bad_problem"
     assert read_rated(Record(row, "here")) == []
 
