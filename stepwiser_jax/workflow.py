@@ -14,6 +14,7 @@ from stepwiser_jax.model.model import Model
 from stepwiser_jax.model.start import StartingModel
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import fingerprint
+from stepwiser_jax.runtime.progress import log
 from stepwiser_jax.runtime.runs import borrow
 from stepwiser_jax.runtime.store import Folder
 from stepwiser_jax.stages import (
@@ -31,6 +32,7 @@ from stepwiser_jax.stages import (
 )
 from stepwiser_jax.stages.context import Context
 from stepwiser_jax.tasks.rated import RatedSteps
+from stepwiser_jax.tasks.task import Task
 
 Workflow = dict[Folder, Callable[[], dict[str, Any]]]
 Start = tuple[Any, Callable[[], Model]]
@@ -93,7 +95,11 @@ class _Flow:
             segmented = Folder(self.run_dir, "segment", settings=c.segment, problems=self.problems)
             self.workflow[segmented] = lambda: segment.run(c.segment, task, segmented)
         # The judge's prompt and the task's code reach the warm start only through its worked checks.
-        teaches_checking = bool(task.worked_checks(task.splits["train"][0]))
+        teaches_checking = (
+            type(task).worked_checks is not Task.worked_checks  # A teacher's solutions don't exist yet.
+            if teacher
+            else any(map(task.worked_checks, task.splits["train"]))
+        )
         tuned = Folder(
             self.run_dir,
             "sft",
@@ -123,9 +129,16 @@ class _Flow:
         )
         rule = dataclasses.asdict(demand.labeller)
         if c.reuse.annotations:
-            reuse.check_annotations(annotated := borrow(c.reuse.annotations, "annotate"), rule)
+            reuse.check_annotations(annotated := borrow(c.reuse.annotations, "annotate"), tuned, rule)
             self.workflow[annotated] = dict
             return annotated
+        if c.annotate.stop_when_enough and (
+            c.judge.one_pass or c.label.min_confidence or c.label.second_judge
+        ):
+            log.warning(
+                "annotate.stop_when_enough counts steps, before label's filters. This judge will get fewer "
+                "examples than it reads, and see some twice."
+            )
         drawing = c.annotate.model_dump(include=annotate.SAMPLE_SETTINGS)
         drawing |= {
             "check_seconds": c.task.check_seconds,
@@ -215,8 +228,9 @@ class _Flow:
             return context.judge(context.load(trained.path / "best"), c.judge)
 
         judge = self._other_judge(other) if other else own_judge
-        # The run's own judge already rests on the policy.
-        searched = Folder(self.run_dir, "search", settings=c.search, **guide, **policy if other else {})
+        # The run's own judge already rests on the policy, and on the checker unless its annotations are reused.
+        checker = _if_set(check_seconds=c.reuse.annotations and c.task.identity().get("check_seconds"))
+        searched = Folder(self.run_dir, "search", settings=c.search, **guide, **policy if other else checker)
         self.workflow[searched] = lambda: search.run(c.search, context, judge, tuned, searched)
         policy["prompts"] = [c.prompts.policy]
         selected = Folder(self.run_dir, "select", settings=c.select, **guide, **policy)

@@ -11,11 +11,15 @@ import pytest
 from etils import epath
 
 from stepwiser_jax import Judge
+from stepwiser_jax.config import Config
+from stepwiser_jax.data.loading import load_task
 from stepwiser_jax.main import main
 from stepwiser_jax.runtime import hosts
+from stepwiser_jax.runtime.settings import load_settings
 from stepwiser_jax.runtime.store import Folder
 from stepwiser_jax.sampling.sampler import Sampler
 from stepwiser_jax.stages import annotate, segment
+from stepwiser_jax.tasks.chains import Chains
 from stepwiser_jax.training.checkpoints import load_model
 from stepwiser_jax.training.trainer import Trainer
 from tests.processes import SMALL, folder, rows
@@ -130,6 +134,22 @@ def test_another_rule_relabels_without_sampling_and_old_figures_leave_the_summar
     (run_dir / "rows.json").write_text(json.dumps(SOLUTIONS))
     assert "hasn't finished train_judge" in command("judge", "--judge", run_dir, run_dir / "rows.json")[2]
     assert run() == before
+
+
+def test_the_warm_start_depends_on_the_judges_prompt_if_any_problem_teaches_checking(
+    run, run_dir, monkeypatch
+):
+    checks, first = (
+        Chains.worked_checks,
+        load_task(load_settings(Config, str(SMALL), []).task, 0).splits["train"][0],
+    )
+    monkeypatch.setattr(
+        Chains, "worked_checks", lambda task, each: [] if each == first else checks(task, each)
+    )
+    assert "sft" in run("--stages", "segment")
+    assert "sft" not in run(
+        "--stages", "segment", "prompts.judge=Right? {{ problem }}{{ previous }}{{ chunk }}"
+    )
 
 
 def test_a_stage_can_be_profiled(run, run_dir):

@@ -62,19 +62,48 @@ def test_the_users_solutions_are_labelled_by_the_reused_policys_rollouts(rerun, 
         assert (row["chunks"][0], row["q"][-1]) == ("1+1=2", same["q"][-1])
 
 
-@pytest.mark.parametrize(("steps", "gap"), [("chunks", "\n"), ("blank_lines", "\n\n")])
-def test_the_users_steps_are_laid_out_as_the_policy_writes(rerun, lender, tmp_path, monkeypatch, steps, gap):
+@pytest.mark.parametrize(
+    ("cut", "steps"),
+    [("chunks", ["1+1=2", "2+1=3\n\n", "3=\\boxed{3}"]), ("blank_lines", ["1+1=2", "2+1=3\n\n3=\\boxed{3}"])],
+)
+def test_the_users_steps_are_laid_out_as_the_policy_writes(rerun, lender, tmp_path, monkeypatch, cut, steps):
     continued, prefix = set(), Annotation.prefix
     monkeypatch.setattr(Annotation, "prefix", lambda *at: continued.add(tuple(found := prefix(*at))) or found)
     problems = {row["problem"] for row in rows(lender, "label", "solutions-*")}
-    given = [{"problem": each, "steps": ["1+1=2", "2+1=3\n\n", "3+1=\\boxed{4}"]} for each in problems]
-    (tmp_path / "mine.json").write_text(json.dumps(given))
-    words = [f"reuse.policy={lender}", f"reuse.solutions={tmp_path / 'mine.json'}", f"annotate.steps={steps}"]
+    (tmp_path / "mine.json").write_text(json.dumps([{"problem": each, "steps": steps} for each in problems]))
+    words = [f"reuse.policy={lender}", f"reuse.solutions={tmp_path / 'mine.json'}", f"annotate.steps={cut}"]
     status, _, err = rerun(*words, "--stages", "annotate")
-    assert status == 0, err
+    assert (status, "final answer's grade" in err) == (0, False), err
     tokenizer = Tokenizer.load(epath.Path(folder(lender, "sft") / "latest/tokenizer"))
-    chunks = ["<chunk>1+1=2</chunk>", "<chunk>2+1=3</chunk>", "<chunk>3+1=\\boxed{4}</chunk>"]
-    assert {tokenizer.decode(each).strip() for each in continued} == {gap.join(chunks[:n]) for n in (1, 2, 3)}
+    chunks = ["<chunk>1+1=2</chunk>", "<chunk>2+1=3</chunk>", "<chunk>3=\\boxed{3}</chunk>"]
+    assert set(map(tokenizer.decode, continued)) == {"\n".join(chunks[:count]) for count in (1, 2, 3)}
+
+
+def test_annotations_that_fall_short_of_what_was_meant_are_warned_of(rerun, lender):
+    words = ["annotate.steps=blank_lines", "annotate.stop_when_enough=true", "judge.kind=classifier"]
+    status, _, err = rerun(f"reuse.policy={lender}", *words, "--stages", "annotate")
+    assert status == 0, err
+    assert "most labels are just the final answer's grade" in err
+    assert "stop_when_enough counts steps" in err
+
+
+def test_annotations_must_come_from_the_policy_that_was_borrowed(rerun, lender):
+    stage = folder(lender, "annotate")
+    record = json.loads((stage / "stage.json").read_text())
+    record["inputs"]["tuned"] = "sft/retrained"
+    (stage / "stage.json").write_text(json.dumps(record))
+    status, _, err = rerun(f"reuse.annotations={lender}", "--stages", "label")
+    assert status == 2
+    assert "annotations are from sft/retrained" in err
+
+
+def test_search_on_reused_annotations_depends_on_the_checkers_time(rerun, lender, tmp_path):
+    def stages(*words):
+        assert rerun(f"reuse.annotations={lender}", *words, "--stages", "label")[0] == 0
+        return json.loads((tmp_path / "run/run.json").read_text())["stages"]
+
+    before, after = stages(), stages("task.check_seconds=77")
+    assert (before["train_judge"], before["search"] != after["search"]) == (after["train_judge"], True)
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,8 @@ class AnnotateConfig(Settings):
     certainty: float = Field(0.98, gt=0.5, le=1)
     """With `adaptive` and a relative rule: stop when all M would give the same label with this chance."""
     stop_when_enough: bool = False
-    """Stop at the number of examples that `train_judge` will read, labelling few solutions of many problems."""
+    """Stop at the number of examples that `train_judge` will read, labelling few solutions of many problems. It counts
+    steps, before `label`'s filters: too few with those, or for a judge that trains on whole solutions."""
     temperature: PositiveFloat = 1.0
     """Of responses and rollouts."""
     max_tokens: PositiveInt = 8192
@@ -209,7 +210,7 @@ class _Annotator:
                     )
 
     def _steps(self, response: Sequence[int]) -> list[Chunk]:
-        if self.config.steps == "chunks":
+        if self.config.steps == "chunks" or self.given:
             return self.policy.chunks(response)
         return find_paragraphs(self.policy.sampler.tokenizer.pieces(response))
 
@@ -221,8 +222,10 @@ class _Annotator:
         tokenizer = self.policy.sampler.tokenizer
         # From a prefix that isn't laid out as the policy's own, rollouts fail though its steps are right.
         own = (tokenizer.decode(each["tokens"]) for each in row["responses"])
-        gap = usual_gap(own) if self.config.steps == "chunks" else "\n\n"
+        gap = usual_gap(own)
         for steps in self.given[row["id"]]:
+            if self.config.steps == "blank_lines":
+                steps = [part.text for step in steps for part in find_paragraphs([step.encode()])]
             tokens = tokenizer.encode(text := tag([step.rstrip() + gap for step in steps]))
             too_long = len(tokens) > self.policy.room(row["prompt"], self.config.max_tokens)
             grade = self.context.task.grade(row["answer"], self.policy.text(tokens), too_long)
@@ -268,6 +271,11 @@ def _summarise(folder: Folder) -> dict[str, Any]:
                 f"no {split} problem has both right and wrong responses to label (so far: {dict(responses)}). "
                 "Use more problems or responses, fine-tune for longer, or raise annotate.max_tokens."
             )
+    if counts["chunks"] < 1.2 * counts["solutions"]:
+        log.warning(
+            f"{counts['solutions']} solutions have only {counts['chunks']} steps, so most labels are just the final "
+            "answer's grade: see annotate.steps, and how the worked solutions are cut"
+        )
     everything = responses + rollouts
     for status, advice in (("truncated", "annotate.max_tokens"), ("timed_out", "task.check_seconds")):
         if everything[status] > 0.05 * everything.total():

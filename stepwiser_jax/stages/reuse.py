@@ -58,7 +58,12 @@ def check_policy(segmented: Folder, tuned: Folder, problems: Any, prompt: str) -
         log.warning("the reused run had other problems, so it may have trained on this run's test problems")
 
 
-def check_annotations(annotated: Folder, rule: Any) -> None:
+def check_annotations(annotated: Folder, tuned: Folder, rule: Any) -> None:
+    if annotated.inputs["tuned"] != tuned.identity():
+        raise UserError(
+            f"the reused annotations are from {annotated.inputs['tuned']}, but this run had already borrowed the "
+            f"policy {tuned.identity()}; use a new run_dir"
+        )
     if annotated.inputs["settings"].get("adaptive") and annotated.inputs["rule"] != rule:
         raise UserError(
             "the reused annotations have only the rollouts that their own label settings needed: "
