@@ -113,6 +113,11 @@ class Config(Settings):
             "train_judge.rejection_sampling needs judge.kind=generative": (
                 training.rejection_sampling and self.judge.one_pass
             ),
+            "train_judge.together is for a classifier or a discriminative judge": (
+                training.together > 1 and not self.judge.one_pass
+            ),
+            "train_judge.together must divide train_judge.mini_batch": training.mini_batch
+            % training.together,
             f"train_judge.{min(grpo_keys, default='')} is for GRPO, which doesn't train this judge": (
                 grpo_keys and not training.uses_grpo(self.judge)
             ),

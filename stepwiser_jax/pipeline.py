@@ -30,8 +30,11 @@ def run(config: Config) -> dict[str, Folder]:
     """Returns the folder of every stage that is finished for this config. All hosts call it together."""
     run_dir, mesh = epath.Path(config.run_dir).expanduser(), make_mesh(config.mesh)
     for stage in {"train_judge", "train_policy"}.intersection(config.stages):
-        if getattr(config, stage).mini_batch < hosts.count():
-            raise UserError(f"{stage}.mini_batch must give each of the {hosts.count()} hosts a prompt")
+        training = getattr(config, stage)
+        if training.mini_batch < (least := hosts.count() * getattr(training, "together", 1)):
+            raise UserError(
+                f"{stage}.mini_batch must give each of the {hosts.count()} hosts work: at least {least}"
+            )
     known = (run_dir / "run.json").exists() and read_record(run_dir / "run.json")["stages"]
     with pinning(run_dir) as save_pins, closing(_load_task(config, started=bool(known))) as task:
         sizes = ", ".join(f"{len(problems)} {split}" for split, problems in task.splits.items())

@@ -40,7 +40,8 @@ def test_a_classifier_learns_three_classes_from_labelled_recipes(command, tmp_pa
         f"task.steps={tmp_path}/recipes.json",
     ]
     taught = ["train_judge.steps=30", "train_judge.learning_rate=1e-2", "train_judge.validate_every=30"]
-    status, _, err = command(*words, *taught, "judge.kind=classifier", "judge.classes=3")
+    taught += ["judge.kind=classifier", "judge.classes=3", "train_judge.together=2"]
+    status, _, err = command(*words, *taught)
     assert status == 0, err
     assert "'repeated_solution': 1" in err
     figures = summary(tmp_path / "run")
@@ -142,6 +143,8 @@ def test_a_chat_shows_the_labels_that_it_is_taught_even_when_flipped(tmp_path):
         (["judge.kind=classifier", "judge.classes=3"], "no label is neutral"),
         (["judge.kind=classifier", "train_judge.kl=0.1"], "train_judge.kl is for GRPO"),
         (["judge.kind=classifier", "train_judge.rejection_sampling=true"], "needs judge.kind=generative"),
+        (["train_judge.together=2"], "together is for a classifier"),
+        (["judge.kind=classifier", "train_judge.together=7"], "together must divide"),
         (["evaluate.votes=8", "evaluate.temperature=0"], "temperature above 0"),
         (["task.chains=null", "task.steps=file.json"], "only reuse.judge applies"),
     ],

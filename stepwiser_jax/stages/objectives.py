@@ -18,6 +18,7 @@ from stepwiser_jax.runtime.store import Folder, Row
 from stepwiser_jax.stages.cases import Case
 from stepwiser_jax.training.grpo import GrpoConfig, grpo_step
 from stepwiser_jax.training.logs import Metrics
+from stepwiser_jax.training.loop import own_places
 from stepwiser_jax.training.losses import Loss, WeightedLoss
 from stepwiser_jax.training.packing import Example, pack
 from stepwiser_jax.training.supervised import supervised_update
@@ -34,6 +35,9 @@ class TrainJudgeConfig(GrpoConfig):
     """Draw a group again, at most this many times, while its rewards are all equal."""
     weigh_by_confidence: bool = False
     """Scale each example's loss by its label's confidence."""
+    together: PositiveInt = 1
+    """For a judge that reads a solution in one pass: shuffle the solutions in runs of this many, which must divide
+    `mini_batch`. Those of one problem then meet, and their common start is computed once in a packed row."""
     min_prompt_tokens: NonNegativeInt = 0
     """Examples with shorter prompts are skipped and counted, and the rest balanced again."""
     max_prompt_tokens: PositiveInt = 3096
@@ -122,7 +126,7 @@ class FineTuning:
     length: int
 
     def __call__(self, batch: dict[int, Example], _: list[Metrics]) -> Metrics:
-        examples, size = list(batch.values()), len(hosts.share(range(self.config.mini_batch)))
+        examples, size = list(batch.values()), len(own_places(self.config.mini_batch, self.config.together))
         parts = (examples[start : start + size] for start in range(0, len(examples), size))
         updates = [supervised_update(self.trainer, pack(part, self.length)) for part in parts]
         return {name: fmean(update[name] for update in updates) for name in updates[0]}

@@ -67,7 +67,9 @@ def run(
     grpo = config.uses_grpo(asking)
     history = train(
         trainer,
-        epochs(examples, config.batch, config.steps, seed_of(seed, "epochs"), config.mini_batch),
+        epochs(
+            examples, config.batch, config.steps, seed_of(seed, "epochs"), config.mini_batch, config.together
+        ),
         config.steps,
         Grpo(config, judge, trainer, reference, length, seed)
         if grpo

@@ -26,19 +26,30 @@ class Validation(NamedTuple):
     """Of the trainer's current weights. The step at which it is highest is kept in `best`."""
 
 
+def own_places(part: int, together: int) -> list[int]:
+    """This host's, among the `part` examples of an update."""
+    return [start + at for start in hosts.share(range(0, part, together)) for at in range(together)]
+
+
 def epochs(
-    examples: grain.MapDataset, batch: int, steps: int, seed: int, part: int | None = None
+    examples: grain.MapDataset, batch: int, steps: int, seed: int, part: int | None = None, together: int = 1
 ) -> grain.IterDataset:
     """`steps` full batches, read ahead, and shuffled anew for each pass over the examples.
 
     A host reads its share of each `part` of a batch, and gets those examples by their place in the batch.
+    Runs of `together` neighbours are shuffled as one, and go to one host.
     """
     part = part or batch
-    places = [place for start in range(0, batch, part) for place in hosts.share(range(start, start + part))]
+    places = [start + at for start in range(0, batch, part) for at in own_places(part, together)]
     # A finite count, because Grain's endless repeat overflows its length at a batch of 1.
-    repeated = examples.shuffle(seed % 2**31).repeat(-(-steps * batch // len(examples)))
+    passes = -(-steps * batch // len(examples))
+    starts = grain.MapDataset.range(0, len(examples), together).shuffle(seed % 2**31).repeat(passes)
+
+    def example(index: int) -> Any:
+        return examples[(starts[index // together] + index % together) % len(examples)]
+
     batches = grain.MapDataset.range(steps).map(
-        lambda step: {at: repeated[step * batch + at] for at in places}
+        lambda step: {at: example(step * batch + at) for at in places}
     )
     return batches.to_iter_dataset(grain.ReadOptions(1, 2))
 

@@ -7,6 +7,7 @@ import pytest
 from etils import epath
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.chips import peak_flops
 from stepwiser_jax.runtime.errors import Preempted
 from stepwiser_jax.runtime.store import Folder
@@ -92,6 +93,23 @@ def test_each_pass_reads_every_example_in_a_new_order(batch):
     ]
     assert sorted(read[:20]) == sorted(read[20:]) == list(range(20))
     assert read[:20] != read[20:]
+
+
+def test_the_order_is_grains_own_shuffle_which_stored_runs_resume_by():
+    examples = grain.MapDataset.source(list("abcdefghijk"))
+    read = [example for part in epochs(examples, 4, 8, seed=5) for example in part.values()]
+    assert read == list(examples.shuffle(5).repeat(3))[:32]
+
+
+def test_neighbours_stay_together_on_one_host(monkeypatch):
+    monkeypatch.setattr(hosts, "count", lambda: 2)
+    runs = []
+    for host in range(2):
+        monkeypatch.setattr(hosts, "index", lambda host=host: host)
+        parts = epochs(grain.MapDataset.range(23), 12, 2, seed=0, part=6, together=3)
+        read = [example for part in parts for example in part.values()]
+        runs += [read[at : at + 3] for at in range(0, len(read), 3)]
+    assert sorted(runs) == [[start, start + 1, (start + 2) % 23] for start in range(0, 23, 3)] != runs
 
 
 def test_checkpoints_of_a_bucket_stay_in_the_bucket():
