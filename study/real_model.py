@@ -7,6 +7,7 @@ ProcessBench GSM8K. Run it from the repository's root, with STEPWISER_DATA set. 
 import argparse
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
@@ -26,12 +27,15 @@ from stepwiser_jax.runtime.progress import log_to_stderr
 from stepwiser_jax.runtime.settings import load_settings
 from stepwiser_jax.runtime.store import Row
 from stepwiser_jax.stages.evaluate import load_items
+from stepwiser_jax.tasks.task import Problem, Task
 
 # Each validates only at its last step, so that the held-out labels choose no checkpoint.
 JUDGES = {
     "classifier": (
-        "judge.kind=classifier train_judge.steps=72 train_judge.validate_every=72 train_judge.learning_rate=1e-4 "
-        "train_judge.schedule=cosine train_judge.warmup_updates=8 train_judge.max_prompt_tokens=192"
+        "judge.kind=classifier annotate.problems=1024 train_judge.steps=256 train_judge.validate_every=256 "
+        "train_judge.batch=16 train_judge.mini_batch=16 train_judge.together=8 train_judge.length=512 "
+        "train_judge.learning_rate=1e-4 train_judge.schedule=cosine train_judge.warmup_updates=8 "
+        "train_judge.max_prompt_tokens=192"
     ),
     "generative": (
         "judge.max_tokens=8 train_judge.steps=20 train_judge.validate_every=20 train_judge.learning_rate=2e-5 "
@@ -61,8 +65,35 @@ def by_place(
     ]
 
 
+def familiar(task: Task) -> set[str]:
+    """Held-out problems that have a training problem's words apart from its numbers, or its worked solution."""
+
+    def marks(problem: Problem) -> set[str | None]:
+        return {" ".join(re.findall("[a-z]+", problem.text.lower())), problem.solution}
+
+    trained = set().union(*map(marks, task.splits["train"])) - {None}
+    return {problem.id for problem in task.splits["validation"] if marks(problem) & trained}
+
+
+def against_places(
+    steps: Sequence[JudgedStep], train: Sequence[Row], held_out: Sequence[Row]
+) -> dict[str, Any]:
+    ids = {row["id"] for row in held_out}
+    steps = [step for step in steps if step.problem in ids]
+    baselines = {name: by_place(place, train, held_out) for name, place in PLACES.items()}
+    return {
+        "problems": len(ids),
+        "steps": len(steps),
+        **balanced_accuracy(steps),
+        "baselines": {name: balanced_accuracy(baseline) for name, baseline in baselines.items()},
+        "gain_over": {name: balanced_accuracy(steps, baseline) for name, baseline in baselines.items()},
+    }
+
+
 def measure(config: Config) -> Iterator[dict[str, Any]]:
-    done = pipeline.run(config)
+    if config.train_judge.validate_every < config.train_judge.steps:
+        raise SystemExit("the held-out labels would choose the checkpoint; raise train_judge.validate_every")
+    done, task = pipeline.run(config), load_task(config.task, config.seed)
     train, held_out = (list(done["label"].rows(f"solutions-{split}")) for split in ("train", "validation"))
     judge = load_step_judge(str(done["train_judge"].path), sampler=config.sampler)
     judgments = judge_in_shards(
@@ -73,16 +104,14 @@ def measure(config: Config) -> Iterator[dict[str, Any]]:
         for row, judgment in zip(held_out, judgments, strict=True)
         for at, (label, step) in enumerate(zip(row["labels"], judgment["steps"], strict=False))
     ]
-    baselines = {name: by_place(place, train, held_out) for name, place in PLACES.items()}
+    seen = familiar(task)
     yield {
-        "held_out": {"problems": len({step.problem for step in steps}), "steps": len(steps)},
-        **balanced_accuracy(steps),
-        "baselines": {name: balanced_accuracy(baseline) for name, baseline in baselines.items()},
-        "gain_over": {name: balanced_accuracy(steps, baseline) for name, baseline in baselines.items()},
+        "held_out": against_places(steps, train, held_out),
+        "unfamiliar": against_places(steps, train, [row for row in held_out if row["id"] not in seen]),
         "seconds": {stage: folder.summary["seconds"] for stage, folder in done.items()},
     }
     if config.evaluate.data:  # Not by the stage, which would take as long again for the untrained model.
-        items = load_items(config.evaluate, load_task(config.task, config.seed))
+        items = load_items(config.evaluate, task)
         rows = (
             {"id": item.id, **judged}
             for item, judged in zip(items, judge_in_shards(judge, items, stop_at_error=True), strict=True)

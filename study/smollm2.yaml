@@ -8,9 +8,9 @@ prompts:
 
 sampler: {rows: 64}
 
-sft: {steps: 64}
+sft: {steps: 128}
 
-annotate: {problems: 320, validation_problems: 128, responses: 6, solutions: 4, rollouts: 4, max_tokens: 80}
+annotate: {problems: 640, validation_problems: 370, responses: 6, solutions: 4, rollouts: 4, max_tokens: 80}
 
 label:
   stop_at_negative: false
