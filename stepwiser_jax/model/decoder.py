@@ -50,6 +50,8 @@ def linear(x: Array, weight: Array) -> Array:
         return project("ri,oi->ro", rows, matrix)
 
     def weight_first() -> Array:
+        if matrix.dtype == jnp.bfloat16:  # With `x` in columns, this kernel is several times slower.
+            return jax.lax.optimization_barrier(project("oi,ri->or", matrix, rows.astype(matrix.dtype))).T
         columns = jax.lax.optimization_barrier(rows.astype(matrix.dtype).T)
         return jax.lax.optimization_barrier(project("oi,ir->or", matrix, columns)).T
 
@@ -128,7 +130,7 @@ class Decoder(nnx.Module):
         def apply(layer: Layer, x: Array, cache: Any) -> tuple[Array, Any]:
             return layer(jax.lax.with_sharding_constraint(x, self.by_row), turn, cache, attend)
 
-        x, updated = self.embedding[tokens].astype(jnp.float32), []
+        x, updated = self._embed(tokens), []
         if remat:
             x = self._scan(lambda layer, x: apply(layer, x, None)[0], x)
         else:
@@ -136,6 +138,13 @@ class Decoder(nnx.Module):
                 x, cache = apply(layer, x, cache)
                 updated.append(cache)
         return rms_norm(x, self.final_norm[...], self.arch.norm_epsilon), updated
+
+    def _embed(self, tokens: Array) -> Array:
+        table = self.embedding[...]
+        if table.dtype == jnp.bfloat16 and self.mesh.devices.flat[0].platform == "cpu":
+            # Tied to the tokens, or XLA converts the whole table to float32 ahead of a decoding loop.
+            table, tokens = jax.lax.optimization_barrier((table, tokens))
+        return table[tokens].astype(jnp.float32)
 
     def _scan(self, apply: Callable[[Layer, Array], Array], x: Array) -> Array:
         """Keeps only each layer's input for the backward pass, split over all the devices.

@@ -22,7 +22,8 @@ def read_plain(platform: str, queries: Array, cache: LayerCache, reads: Reads, t
     _, kv_heads, _, head_size = queries.shape
     # Merging a wide tile's block costs about as much as a head size of keys, so those blocks are longer.
     keys, room = (32, _CPU_TURN) if reads.queries.shape[1] == 1 else (max(64, 2 * head_size), _CPU_TURN // 2)
-    return _read(_plain, keys, max(1, room // (kv_heads * keys * head_size)), queries, cache, reads, total)
+    at_once = max(1, room // (kv_heads * keys * head_size))
+    return _read(_plain_in_float32, keys, at_once, queries, cache, reads, total)
 
 
 def read_cudnn(queries: Array, cache: LayerCache, reads: Reads, total: Softmax) -> Softmax:
@@ -79,6 +80,11 @@ def _plain(q: Array, k: Array, v: Array, visible: Array) -> Softmax:
     peak = scores.max(axis=-1, initial=UNSEEN)
     weights = jnp.exp(scores - peak[..., None])
     return Softmax(peak, weights.sum(axis=-1), project("nkwgs,nksd->nkwgd", weights, v))
+
+
+def _plain_in_float32(q: Array, k: Array, v: Array, visible: Array) -> Softmax:
+    """On a CPU, products this small are slower in bfloat16, even with instructions for it."""
+    return _plain(q.astype(jnp.float32), k.astype(jnp.float32), v.astype(jnp.float32), visible)
 
 
 def _cudnn(q: Array, k: Array, v: Array, visible: Array) -> Softmax:

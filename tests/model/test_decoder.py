@@ -1,5 +1,7 @@
+import dataclasses
 import json
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -7,11 +9,11 @@ import torch
 import transformers
 
 from stepwiser_jax.model import attention, huggingface
-from stepwiser_jax.model.decoder import Decoder
+from stepwiser_jax.model.decoder import Decoder, cast, linear
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.sampling.requests import Request, Sampling
 from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
-from tests.tiny import plain_logits, torch_model
+from tests.tiny import library_attention, plain_logits, torch_model
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -148,3 +150,29 @@ def test_generation_config_gives_its_stop_ids_and_nothing_else(tiny, tmp_path, m
 def test_a_model_path_may_start_at_home(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     assert huggingface.fetch("~") == tmp_path
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("rows", [1, 2, 32, 129])
+def test_linear_matches_torch_for_few_rows_and_many(rows, dtype):
+    random = np.random.default_rng(0)
+    x, weight = (np.float32(random.normal(size=shape)) for shape in ((rows, 64), (96, 64)))
+    rounded = (torch.tensor(array).to(getattr(torch, dtype)).double() for array in (x, weight))
+    found = jax.jit(linear)(x, jnp.asarray(weight, dtype))
+    np.testing.assert_allclose(found, torch.nn.functional.linear(*rounded), atol=1e-4)
+
+
+def test_a_decoding_loop_makes_no_copy_of_a_bfloat16_embedding(tiny, mesh):
+    arch = dataclasses.replace(tiny.arch, vocabulary=152_064, tokens=151_665)
+    table = jax.ShapeDtypeStruct((arch.vocabulary, arch.hidden), jnp.bfloat16)
+
+    def decode(weights, tokens, count):
+        def step(_, tokens):
+            hidden, _ = Decoder(arch, weights, mesh)(tokens, jnp.zeros_like(tokens), library_attention)
+            return hidden.argmax(-1)
+
+        return jax.lax.fori_loop(0, count, step, tokens)
+
+    weights = cast(tiny.weights, "bfloat16") | {"embedding": table}
+    compiled = jax.jit(decode).lower(weights, np.zeros((8, 1), np.int32), 3).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < table.size
