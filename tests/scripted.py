@@ -1,5 +1,6 @@
 """A stand-in for the sampler, for testing what is done with a model's words."""
 
+import dataclasses
 import types
 
 from stepwiser_jax.sampling.requests import Rollout
@@ -26,18 +27,22 @@ class ScriptedSampler:
     def sample(self, requests, sampling):
         return [self._roll(request, sampling) for request in requests]
 
-    def stream(self, requests, sampling):
+    def stream(self, requests, sampling, follow=lambda _: ()):
         requests, running = iter(requests), []
         while True:
             while len(running) < 7 and (request := next(requests, None)):
                 running.append(request)
             if not running:
                 return
-            yield self._roll(running.pop(-1 if self.newest_first else 0), sampling)
+            rollout = self._roll(running.pop(-1 if self.newest_first else 0), sampling)
+            running += follow(rollout)
+            yield rollout
 
     def _roll(self, request, sampling):
         self.requests.append(request)
         tokens, stop = [], "length"
+        if request.unrestricted:
+            sampling = dataclasses.replace(sampling, choices=())
         for token in self.script(request, sampling)[: request.max_tokens]:
             tokens.append(token)
             if token in self.tokenizer.stop_ids:

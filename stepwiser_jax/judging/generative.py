@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from stepwiser_jax.judging.interface import CLOSING_TOKENS, JudgeConfig, Key, Reply
+from stepwiser_jax.judging.interface import CLOSING_TOKENS, JudgeConfig, Key, Reply, Then
 from stepwiser_jax.method.prompts import judge_prompt
 from stepwiser_jax.method.verdicts import BOX, VERDICTS, parse_verdict
 from stepwiser_jax.runtime.errors import UserError
@@ -37,32 +37,56 @@ class GenerativeJudge:
     def reply(
         self, prompts: Mapping[Key, list[int]], seed: int, temperature: float, scores: bool = True
     ) -> list[Reply]:
+        replies: dict[Key, Reply] = {}
+
+        def keep(key: Key, reply: Reply) -> dict[Key, list[int]]:
+            replies[key] = reply
+            return {}
+
+        self.converse(prompts, seed, temperature, keep, scores)
+        return [replies[key] for key in prompts]
+
+    def converse(
+        self, prompts: Mapping[Key, list[int]], seed: int, temperature: float, then: Then, scores: bool = True
+    ) -> None:
         forced = self.config.force_verdict
-        requests = [
-            Request(key, prompt, min(self.config.reply_tokens, self._context - len(prompt)))
-            for key, prompt in prompts.items()
-        ]
-        if forced and not self.config.analysis:
-            rollouts = [Rollout(key, [], [], "length") for key in prompts]
-        else:
-            rollouts = self.sampler.sample(
-                requests, Sampling(seed, temperature, stop_text=BOX if forced else None)
-            )
-        replies = {rollout.id: self._as_written(prompts[rollout.id], rollout) for rollout in rollouts}
-        # One more token, limited to the two verdicts, gives the score. The analysis is still in the cache.
-        asked = [r for r in rollouts if forced or (scores and replies[r.id].verdict is not None)]
-        leads = [self._lead(rollout) for rollout in asked]
-        requests = [
-            Request((*rollout.id, "verdict"), prompts[rollout.id] + kept + added, 1)
-            for rollout, (kept, added) in zip(asked, leads, strict=True)
-        ]
-        draws = self.sampler.sample(requests, Sampling(seed, temperature, choices=self.choices))
-        for rollout, lead, draw in zip(asked, leads, draws, strict=True):
-            reply = (
-                self._as_forced(prompts[rollout.id], rollout, *lead, draw) if forced else replies[rollout.id]
-            )
-            replies[rollout.id] = replace(reply, score=self._score(draw, temperature))
-        return list(replies.values())
+        asked: dict[Key, list[int]] = {}
+        analyses: dict[Key, Rollout] = {}  # By the id of the verdict that each waits for.
+
+        def ask(prompts: Mapping[Key, list[int]]) -> list[Request]:
+            asked.update(prompts)
+            if forced and not self.config.analysis:
+                return [ask_verdict(Rollout(key, [], [], "length")) for key in prompts]
+            return [
+                Request(
+                    key, prompt, min(self.config.reply_tokens, self._context - len(prompt)), unrestricted=True
+                )
+                for key, prompt in prompts.items()
+            ]
+
+        def ask_verdict(analysis: Rollout) -> Request:
+            """One more token, limited to the two verdicts, gives the score."""
+            key, (kept, added) = (*analysis.id, "verdict"), self._lead(analysis)
+            analyses[key] = analysis
+            return Request(key, asked[analysis.id] + kept + added, 1)
+
+        def follow(rollout: Rollout) -> list[Request]:
+            if analysis := analyses.pop(rollout.id, None):
+                prompt = asked[analysis.id]
+                reply = (
+                    self._as_forced(prompt, analysis, rollout)
+                    if forced
+                    else self._as_written(prompt, analysis)
+                )
+                return ask(then(analysis.id, replace(reply, score=self._score(rollout, temperature))))
+            reply = self._as_written(asked[rollout.id], rollout)
+            if forced or (scores and reply.verdict is not None):
+                return [ask_verdict(rollout)]
+            return ask(then(rollout.id, reply))
+
+        sampling = Sampling(seed, temperature, stop_text=BOX if forced else None, choices=self.choices)
+        for _ in self.sampler.stream(ask(prompts), sampling, follow):
+            pass
 
     def _as_written(self, prompt: list[int], rollout: Rollout) -> Reply:
         text = self.sampler.tokenizer.decode(rollout.tokens)
@@ -71,9 +95,8 @@ class GenerativeJudge:
         example = Example(prompt, rollout.tokens, sampled_logprobs=rollout.logprobs)
         return Reply(verdict, None, text.strip() if verdict is None else _before_box(text), example)
 
-    def _as_forced(
-        self, prompt: list[int], rollout: Rollout, kept: list[int], added: list[int], draw: Rollout
-    ) -> Reply:
+    def _as_forced(self, prompt: list[int], rollout: Rollout, draw: Rollout) -> Reply:
+        kept, added = self._lead(rollout)
         example = Example(
             prompt,
             kept + added + draw.tokens,

@@ -1,6 +1,6 @@
 """What every kind of judge offers, and the settings that choose one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, Self
 
@@ -84,6 +84,10 @@ class Reply:
         return "neutral" if (self.neutral or 0) > (self.score or 0) else "positive"
 
 
+Then = Callable[[Key, Reply], Mapping[Key, list[int]]]
+"""Takes a reply, and gives the prompts that were waiting for it."""
+
+
 class StepJudge(Protocol):
     config: JudgeConfig
     longest_prompt: int
@@ -97,6 +101,9 @@ class StepJudge(Protocol):
         self, prompts: Mapping[Key, list[int]], seed: int, temperature: float, scores: bool = True
     ) -> list[Reply]:
         """A reply to each prompt, in order. No prompt may be longer than `longest_prompt`."""
+
+    def converse(self, prompts: Mapping[Key, list[int]], seed: int, temperature: float, then: Then) -> None:
+        """Hands each reply to `then` as it is ready, and replies to what that gives before anything else."""
 
     def set_weights(self, weights: Weights) -> None:
         """All hosts must call it together."""

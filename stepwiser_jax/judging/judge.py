@@ -9,11 +9,12 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 from stepwiser_jax.data.solutions import Item, Solution
 from stepwiser_jax.judging.interface import JudgeConfig, Key, Reply, StepJudge
+from stepwiser_jax.judging.polls import Polls
 from stepwiser_jax.method.paths import PathScore, path_scores
 from stepwiser_jax.method.verdicts import Rating, first_error
 
 SHARD = 64
-"""Solutions judged together: few enough that their prefixes stay cached from one step to the next."""
+"""Solutions judged together, and stored together."""
 
 
 class StepJudgment(TypedDict):
@@ -81,19 +82,30 @@ def judge_steps(
         else len(each.steps)
         for each in solutions
     ]
-    replies: list[list[Reply]] = [[] for _ in solutions]
-    while pending := [
-        (index, step)
-        for index, given in enumerate(replies)
-        if fits[index] and all(reply.verdict for reply in given)
-        for step in range(len(given), len(prompts[index]))[: 1 if given else at_once[index]]
-    ]:
-        asked: dict[Key, list[int]] = {
-            (i, str(solutions[i].id), step): prompts[i][step] for i, step in pending
-        }
-        for (index, _), reply in zip(pending, _ask(judge, asked, seed, temperature, votes), strict=True):
-            replies[index].append(reply)
-    return [given if fit else None for given, fit in zip(replies, fits, strict=True)]
+    replies: list[dict[int, Reply | None]] = [{} for _ in solutions]  # None while a step is being judged.
+    polls = Polls(temperature, votes)
+
+    def ask(index: int, count: int) -> dict[Key, list[int]]:
+        steps = range(len(replies[index]), len(prompts[index]))[:count]
+        replies[index] |= dict.fromkeys(steps)
+        return polls.open({(index, str(solutions[index].id), step): prompts[index][step] for step in steps})
+
+    def then(ballot: Key, vote: Reply) -> dict[Key, list[int]]:
+        following: dict[Key, list[int]] = {}
+        for (index, _, step), cast in polls.cast(ballot, vote).items():
+            given = replies[int(index)]
+            given[int(step)] = majority(cast)
+            if all(each and each.verdict for each in given.values()):
+                following |= ask(int(index), 1)
+        return following
+
+    first: dict[Key, list[int]] = {}
+    for index in itertools.compress(range(len(solutions)), fits):
+        first |= ask(index, at_once[index])
+    judge.converse(first, seed, temperature, then)
+    return [
+        list(filter(None, given.values())) if fit else None for given, fit in zip(replies, fits, strict=True)
+    ]
 
 
 def _prompts(judge: StepJudge, solution: Solution) -> list[list[int]]:
@@ -108,20 +120,6 @@ def votes_fault(config: JudgeConfig, temperature: float, votes: int) -> str | No
     if votes > 1 and (config.one_pass or not temperature):
         return "several votes would all be the same: they need a generative judge, at a temperature above 0"
     return None
-
-
-def _ask(
-    judge: StepJudge, prompts: Mapping[Key, list[int]], seed: int, temperature: float, votes: int
-) -> list[Reply]:
-    if not temperature:  # Solutions to one problem often start alike, and a greedy judge would repeat itself.
-        distinct = {tuple(prompt): key for key, prompt in prompts.items()}
-        replies = judge.reply({key: prompts[key] for key in distinct.values()}, seed, temperature)
-        return list(map(dict(zip(distinct, replies, strict=True)).__getitem__, map(tuple, prompts.values())))
-    if votes == 1:
-        return judge.reply(prompts, seed, temperature)
-    repeated = {(*key, vote): prompt for key, prompt in prompts.items() for vote in range(votes)}
-    replies = judge.reply(repeated, seed, temperature)
-    return [majority(replies[start : start + votes]) for start in range(0, len(replies), votes)]
 
 
 def majority(replies: Sequence[Reply]) -> Reply:

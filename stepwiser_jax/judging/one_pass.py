@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from stepwiser_jax.judging.interface import JudgeConfig, Key, Reply
+from stepwiser_jax.judging.interface import JudgeConfig, Key, Reply, Then
 from stepwiser_jax.method.chunks import CLOSE, OPEN, escape
 from stepwiser_jax.method.prompts import policy_prompt
 from stepwiser_jax.method.verdicts import Rating
@@ -125,6 +125,11 @@ class OnePassJudge:
                 marks = {}
         found = {distinct[number]: chances for number, chances in self._read(examples).items()}
         return [_reply(prompt, *found[tuple(prompt)]) for prompt in prompts.values()]
+
+    def converse(self, prompts: Mapping[Key, list[int]], seed: int, temperature: float, then: Then) -> None:
+        while prompts:
+            following = map(then, prompts, self.reply(prompts, seed, temperature))
+            prompts = {key: prompt for more in following for key, prompt in more.items()}
 
     def _read(self, examples: list[Example]) -> dict[int, list[float]]:
         """The classes' probabilities at each trained token, by its target."""

@@ -48,6 +48,7 @@ def decode_batch(rows: list[Row], count: int, page_size: int, longest: int) -> D
         budgets=_column([row.budget for row in rows], count),
         seeds=_table([divmod(row.seed, 2**32) for row in rows], count, 2, dtype=np.uint32),
         drawn=_column([len(row.logprobs) for row in rows], count),
+        unrestricted=_column([row.request.unrestricted for row in rows], count) > 0,
         shared=_column(shared, count) * page_size,
         pages=_table(
             [_slots(row.pages[skip:]) for row, skip in zip(rows, shared, strict=True)], count, longest

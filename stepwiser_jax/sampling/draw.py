@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 
 class Rule(NamedTuple):
@@ -21,12 +22,15 @@ class Rule(NamedTuple):
     """[V] booleans: ids that end a rollout."""
 
 
-def draw(logits: Array, uniforms: Array, rule: Rule) -> tuple[Array, Array]:
-    """A token for each row of `logits` [N, V] and its log-probability, from `uniforms` [N, 2] in [0, 1)."""
-    greedy = rule.temperature == 0
+def draw(logits: Array, uniforms: Array, rule: Rule, unrestricted: ArrayLike = False) -> tuple[Array, Array]:
+    """A token for each row of `logits` [N, V] and its log-probability, from `uniforms` [N, 2] in [0, 1).
+
+    Rows that are `unrestricted` [N] ignore `rule.allowed`.
+    """
+    greedy, allowed = rule.temperature == 0, rule.allowed | jnp.expand_dims(unrestricted, -1)
     # In blocks, so that a draw takes two short running sums in place of a long one.
     width = 2 ** math.ceil(math.log2(logits.shape[1]) / 2)
-    logits = jnp.where(rule.allowed, logits / jnp.where(greedy, 1, rule.temperature), -jnp.inf)
+    logits = jnp.where(allowed, logits / jnp.where(greedy, 1, rule.temperature), -jnp.inf)
     logits = jnp.pad(logits, ((0, 0), (0, -logits.shape[1] % width)), constant_values=-jnp.inf)
     peak = logits.max(axis=-1, keepdims=True)
     blocks = jnp.exp(logits - peak).reshape(len(logits), -1, width)

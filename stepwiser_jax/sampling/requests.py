@@ -15,6 +15,8 @@ class Request:
     prompt: Sequence[int]
     """The sampler finds the prefixes that prompts share, and computes each once."""
     max_tokens: int
+    unrestricted: bool = False
+    """Whether it is exempt from `Sampling.choices`."""
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """The sampler: takes a stream of requests, and yields rollouts as they finish."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -132,12 +132,20 @@ class Sampler:
             raise ValueError("requests must have distinct ids")
         return [rollouts[request.id] for request in requests]
 
-    def stream(self, requests: Iterable[Request | None], sampling: Sampling) -> Iterator[Rollout]:
+    def stream(
+        self,
+        requests: Iterable[Request | None],
+        sampling: Sampling,
+        follow: Callable[[Rollout], Sequence[Request]] = lambda _: (),
+    ) -> Iterator[Rollout]:
         """Reads requests as rows come free, and yields their rollouts in the order of finishing.
 
         To make requests that depend on earlier rollouts, give None while there is nothing to ask for: the
         stream then ends only once nothing is running. A rollout that reaches the end of the model's context
         stops with `length`.
+
+        `follow` gives the requests that build on a finished rollout. They go to its replica, ahead of all
+        that wait, so that they find its tokens still cached.
         """
         self._require_idle()
         rule = self._rule(sampling)
@@ -149,7 +157,10 @@ class Sampler:
                 self._prepare(dispatcher.fill())
                 drained = not any(replica.running or replica.waiting for replica in self._replicas)
                 if any(replica.running for replica in self._replicas):
-                    yield from self._decode(rule, sampling)
+                    for replica, rollout in self._decode(rule, sampling):
+                        following = [self._start(request, sampling.seed) for request in follow(rollout)]
+                        replica.waiting.extendleft(reversed(following))
+                        yield rollout
         finally:
             self._busy = False
             if not drained:
@@ -167,7 +178,7 @@ class Sampler:
             raise UserError(
                 f"a prompt of {len(request.prompt)} tokens fills the model's context of {self.arch.context}"
             )
-        request = Request(request.id, request.prompt, min(request.max_tokens, room))
+        request = replace(request, max_tokens=min(request.max_tokens, room))
         needed = len(request.prompt) + request.max_tokens + 2 * self._config.page_size
         if needed > self._config.cache_tokens:
             raise UserError(f"one rollout may need {needed} tokens of cache; raise sampler.cache_tokens")
@@ -205,7 +216,7 @@ class Sampler:
             self.counts.prefilled += (computed := sum(len(chain[-1].tokens) for chain in setup.prefills))
             meter.record(computed, multiplied_parameters(self.arch))
 
-    def _decode(self, rule: Rule, sampling: Sampling) -> list[Rollout]:
+    def _decode(self, rule: Rule, sampling: Sampling) -> list[tuple[Scheduler, Rollout]]:
         page_size, running = self._config.page_size, [replica.running.copy() for replica in self._replicas]
         most, live = max(map(len, running)), sum(map(len, running))
         count = bucket(most, self._config.rows, _FEWEST_ROWS)
@@ -236,9 +247,8 @@ class Sampler:
                 if stop := self._extend(row, tokens[at][: counts[at]], logprobs[at][: counts[at]], sampling):
                     replica.retire(row)
                     self.counts.generated += len(row.logprobs)
-                    finished.append(
-                        Rollout(row.request.id, row.tokens[len(row.request.prompt) :], row.logprobs, stop)
-                    )
+                    drawn = row.tokens[len(row.request.prompt) :]
+                    finished.append((replica, Rollout(row.request.id, drawn, row.logprobs, stop)))
         return finished
 
     def _extend(self, row: Row, tokens: list[int], logprobs: list[float], sampling: Sampling) -> Stop | None:

@@ -43,6 +43,8 @@ class DecodeBatch(NamedTuple):
     """[N, 2] uint32."""
     drawn: Array
     """[N]: tokens drawn so far, which is the place in the rollout's random stream."""
+    unrestricted: Array
+    """[N] booleans: rows that may draw any id."""
     shared: Array
     """[N]: tokens read through `trunks`, a whole number of pages."""
     pages: Array
@@ -112,7 +114,9 @@ def decode(
         attend = paged_attention(mesh, kernel, targets, own % page_size, [batch.trunks, branches])
         hidden, cache = decoder(state.tokens[:, None], positions, attend, state.cache)
         uniforms = jax.vmap(lambda key, at: jax.random.uniform(jax.random.fold_in(key, at), (2,)))
-        tokens, logprobs = draw(decoder.logits(hidden[:, 0]), uniforms(keys, batch.drawn + state.step), rule)
+        tokens, logprobs = draw(
+            decoder.logits(hidden[:, 0]), uniforms(keys, batch.drawn + state.step), rule, batch.unrestricted
+        )
         burst = Burst(
             state.burst.tokens.at[:, state.step].set(tokens),
             state.burst.logprobs.at[:, state.step].set(logprobs),

@@ -66,11 +66,41 @@ def test_the_prompts_of_one_solution_share_a_prefill(tiny, mesh, monkeypatch, st
     template = "{{ problem }}{% for text in previous %}{{ text }}{% endfor %}{{ chunk }}"
     judge = GenerativeJudge(sampler, template, JudgeConfig(max_tokens=1))
     monkeypatch.setattr(judge, "_as_written", lambda *_: Reply(True, None, "", None))
-    monkeypatch.setattr(judge, "reply", partial(judge.reply, scores=False))
+    monkeypatch.setattr(judge, "converse", partial(judge.converse, scores=False))
     solution = Solution(0, "1234567890" * 3, ["1234567890"] * 5)
     assert len(judge_solutions(judge, [solution], stop_at_error=stop_at_error)[0]["steps"]) == 5
     # Each prompt may repeat the page in which it leaves the others.
     assert 80 <= sampler.counts.prefilled <= 80 + 5 * 4
+
+
+@pytest.mark.parametrize("stop_at_error", [False, True])
+def test_solutions_that_overflow_the_cache_still_take_about_one_prefill_each(
+    tiny, mesh, monkeypatch, stop_at_error
+):
+    template = "{{ problem }}{% for text in previous %}{{ text }}{% endfor %}{{ chunk }}"
+    digits = np.random.default_rng(0).integers(5, 10, (24, 60)).astype(str)
+    solutions = [Solution(index, "".join(row), ["567"] * 4) for index, row in enumerate(digits)]
+
+    def judged(cache_tokens):
+        config = SamplerConfig(rows=8, cache_tokens=cache_tokens, page_size=4, prefill_tokens=32)
+        sampler = Sampler(tiny, mesh, config)
+        judge = GenerativeJudge(sampler, template, JudgeConfig(max_tokens=3, force_verdict=True))
+        monkeypatch.setattr(judge, "_as_forced", lambda *_: Reply(True, None, "", None))
+        results = judge_solutions(judge, solutions, temperature=1, stop_at_error=stop_at_error)
+        return [[step["score"] for step in result["steps"]] for result in results], sampler.counts.prefilled
+
+    (scores, prefilled), (expected, least) = judged(512), judged(8192)
+    assert np.shape(scores) == (24, 4)
+    np.testing.assert_allclose(scores, expected, atol=1e-5)
+    assert prefilled <= 1.2 * least
+
+
+def test_a_greedy_judge_is_asked_once_about_a_start_that_solutions_share(smollm2_tokenizer):
+    judge = scripted(smollm2_tokenizer, by_content)
+    solutions = [Solution(0, "p", ["a", "b", last]) for last in ("c", "bad")]
+    results = judge_solutions(judge, solutions, stop_at_error=True)
+    assert [result["first_error"] for result in results] == [-1, 2]
+    assert sum(request.unrestricted for request in judge.sampler.requests) == 4
 
 
 def test_stopping_at_the_first_error_changes_no_prediction(smollm2_tokenizer):

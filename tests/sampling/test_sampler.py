@@ -172,6 +172,25 @@ def test_requests_can_follow_from_earlier_rollouts(sampler):
     assert seen == [0, 1, 2, 3]
 
 
+def test_a_follow_up_finds_its_rollout_cached_however_much_work_waits(tiny, mesh):
+    sampler = Sampler(tiny, mesh, CONFIG.model_copy(update={"cache_tokens": 256}))
+    requests = [Request((j,), TRUNK[j : j + 41], 8) for j in range(30)]
+
+    def follow(rollout):
+        first, *later = rollout.id
+        return [] if later else [Request((first, 1), requests[first].prompt + rollout.tokens, 1)]
+
+    assert len(list(sampler.stream(requests, Sampling(), follow))) == 60
+    assert sampler.counts.prefilled == 30 * 40
+
+
+def test_only_unrestricted_requests_draw_outside_the_choices(sampler):
+    free = [dataclasses.replace(request, unrestricted=True) for request in REQUESTS[::2]]
+    mixed = sampler.sample(free + REQUESTS[1::2], Sampling(choices=(20, 21)))
+    assert [r.tokens for r in mixed[: len(free)]] == [r.tokens for r in sampler.sample(free, Sampling())]
+    assert {token for rollout in mixed[len(free) :] for token in rollout.tokens} == {20, 21}
+
+
 def test_an_abandoned_stream_leaves_nothing_behind(sampler):
     stream = sampler.stream(REQUESTS, Sampling())
     next(stream)

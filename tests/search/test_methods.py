@@ -3,6 +3,7 @@ import types
 import pytest
 
 from stepwiser_jax.judging.interface import JudgeConfig, Reply
+from stepwiser_jax.judging.one_pass import OnePassJudge
 from stepwiser_jax.method.chunks import CLOSE
 from stepwiser_jax.report.trace import Watcher
 from stepwiser_jax.sampling.requests import Sampling
@@ -18,13 +19,15 @@ from tests.scripted import ScriptedSampler
 
 
 def judge_of(reply):
-    return types.SimpleNamespace(
+    judge = types.SimpleNamespace(
         prompt=lambda _, steps: steps,
         reply=reply,
         longest_prompt=99,
         forget=lambda: None,
         config=JudgeConfig(),
     )
+    judge.converse = types.MethodType(OnePassJudge.converse, judge)
+    return judge
 
 
 def scripted(tokenizer, write, max_tokens=200):
