@@ -51,12 +51,13 @@ class GenerativeJudge:
     ) -> None:
         forced = self.config.force_verdict
         asked: dict[Key, list[int]] = {}
-        analyses: dict[Key, Rollout] = {}  # By the id of the verdict that each waits for.
+        # By the id of a verdict's request: the analysis, its lead, and the reply unless that is forced.
+        waiting: dict[Key, tuple[Rollout, tuple[list[int], list[int]], Reply | None]] = {}
 
         def ask(prompts: Mapping[Key, list[int]]) -> list[Request]:
             asked.update(prompts)
             if forced and not self.config.analysis:
-                return [ask_verdict(Rollout(key, [], [], "length")) for key in prompts]
+                return [ask_verdict(Rollout(key, [], [], "length"), None) for key in prompts]
             return [
                 Request(
                     key, prompt, min(self.config.reply_tokens, self._context - len(prompt)), unrestricted=True
@@ -64,25 +65,21 @@ class GenerativeJudge:
                 for key, prompt in prompts.items()
             ]
 
-        def ask_verdict(analysis: Rollout) -> Request:
+        def ask_verdict(analysis: Rollout, written: Reply | None) -> Request:
             """One more token, limited to the two verdicts, gives the score."""
             key, (kept, added) = (*analysis.id, "verdict"), self._lead(analysis)
-            analyses[key] = analysis
+            waiting[key] = analysis, (kept, added), written
             return Request(key, asked[analysis.id] + kept + added, 1)
 
         def follow(rollout: Rollout) -> list[Request]:
-            if analysis := analyses.pop(rollout.id, None):
-                prompt = asked[analysis.id]
-                reply = (
-                    self._as_forced(prompt, analysis, rollout)
-                    if forced
-                    else self._as_written(prompt, analysis)
-                )
+            if rollout.id in waiting:
+                analysis, lead, written = waiting.pop(rollout.id)
+                reply = written or self._as_forced(asked[analysis.id], analysis, *lead, rollout)
                 return ask(then(analysis.id, replace(reply, score=self._score(rollout, temperature))))
-            reply = self._as_written(asked[rollout.id], rollout)
-            if forced or (scores and reply.verdict is not None):
-                return [ask_verdict(rollout)]
-            return ask(then(rollout.id, reply))
+            written = None if forced else self._as_written(asked[rollout.id], rollout)
+            if written is None or (scores and written.verdict is not None):
+                return [ask_verdict(rollout, written)]
+            return ask(then(rollout.id, written))
 
         sampling = Sampling(seed, temperature, stop_text=BOX if forced else None, choices=self.choices)
         for _ in self.sampler.stream(ask(prompts), sampling, follow):
@@ -95,8 +92,9 @@ class GenerativeJudge:
         example = Example(prompt, rollout.tokens, sampled_logprobs=rollout.logprobs)
         return Reply(verdict, None, text.strip() if verdict is None else _before_box(text), example)
 
-    def _as_forced(self, prompt: list[int], rollout: Rollout, draw: Rollout) -> Reply:
-        kept, added = self._lead(rollout)
+    def _as_forced(
+        self, prompt: list[int], rollout: Rollout, kept: list[int], added: list[int], draw: Rollout
+    ) -> Reply:
         example = Example(
             prompt,
             kept + added + draw.tokens,
