@@ -14,7 +14,7 @@ from stepwiser_jax import pipeline
 from stepwiser_jax.config import Config
 from stepwiser_jax.runtime.process import tune_process
 from stepwiser_jax.runtime.settings import load_settings
-from stepwiser_jax.runtime.store import Folder
+from stepwiser_jax.store.folders import Folder
 
 RULES = ("rel_ratio", "abs_q", "rel_effective")
 

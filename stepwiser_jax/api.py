@@ -10,13 +10,14 @@ from stepwiser_jax.data.records import clean
 from stepwiser_jax.data.solutions import Solution
 from stepwiser_jax.judging.interface import StepJudge
 from stepwiser_jax.judging.judge import Judgment, judge_in_shards, scores_of
-from stepwiser_jax.judging.loading import load_step_judge
+from stepwiser_jax.judging.loading import find_judge, load_judge
 from stepwiser_jax.method.chunks import split_steps
 from stepwiser_jax.method.paths import PathScore
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.settings import validate
+from stepwiser_jax.sampling.devices import Devices
 from stepwiser_jax.search.methods import Method
-from stepwiser_jax.search.policy import Policy, load_policy
+from stepwiser_jax.search.policy import Policy, find_policy
 from stepwiser_jax.search.solving import SolveConfig, Solved, solve
 
 Solutions = Iterable[tuple[str, Sequence[str]]]
@@ -42,7 +43,7 @@ class Judge:
 
         The other arguments change how it is asked. `template` is Jinja text, or the path of a `.jinja` file.
         """
-        return cls(load_step_judge(str(source), template, force_verdict, max_tokens))
+        return cls(load_judge(find_judge(str(source)), None, template, force_verdict, max_tokens))
 
     def judge(self, problem: str, steps: Sequence[str]) -> Judgment:
         """Greedily judges every step. The result is a row of the `judge` command, less its id."""
@@ -83,7 +84,7 @@ class Solver:
     ) -> "Solver":
         """`policy` is a run directory, one of its stages, a Hugging Face folder or a Hub id."""
         max_tokens = validate(SolveConfig, {"max_tokens": max_tokens}).max_tokens
-        return cls(load_policy(str(policy), max_tokens), judge, max_tokens)
+        return cls(find_policy(str(policy)).load(Devices(), max_tokens), judge, max_tokens)
 
     def solve(
         self,

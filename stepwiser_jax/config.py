@@ -9,7 +9,7 @@ from stepwiser_jax.data.loading import TaskConfig
 from stepwiser_jax.judging.interface import JudgeConfig
 from stepwiser_jax.judging.judge import votes_fault
 from stepwiser_jax.method.prompts import Prompts
-from stepwiser_jax.model.start import ModelConfig
+from stepwiser_jax.model.handles import ModelConfig
 from stepwiser_jax.runtime.mesh import MeshConfig
 from stepwiser_jax.runtime.settings import Settings
 from stepwiser_jax.sampling.sampler import SamplerConfig

@@ -12,14 +12,15 @@ from stepwiser_jax.report.page import write_report
 from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import fingerprint
-from stepwiser_jax.runtime.lease import lease
 from stepwiser_jax.runtime.mesh import make_mesh
-from stepwiser_jax.runtime.pins import environment, pinned, pinning
-from stepwiser_jax.runtime.profile import profiling
 from stepwiser_jax.runtime.progress import log
-from stepwiser_jax.runtime.store import Folder, read_record, write_lines, write_record, write_text
 from stepwiser_jax.stages import evaluate
 from stepwiser_jax.stages.context import Context
+from stepwiser_jax.store.files import read_record, write_lines, write_record, write_text
+from stepwiser_jax.store.folders import Folder
+from stepwiser_jax.store.lease import lease
+from stepwiser_jax.store.pins import environment, pinned, pinning
+from stepwiser_jax.store.profile import profiling
 from stepwiser_jax.tasks.task import Task
 from stepwiser_jax.workflow import Workflow, lay_out
 

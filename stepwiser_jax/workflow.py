@@ -9,14 +9,12 @@ from etils import epath
 from stepwiser_jax.config import Config
 from stepwiser_jax.data.solutions import Item
 from stepwiser_jax.judging.interface import StepJudge
-from stepwiser_jax.judging.loading import load_step_judge
+from stepwiser_jax.judging.loading import find_judge, load_judge
 from stepwiser_jax.model.model import Model
-from stepwiser_jax.model.start import StartingModel
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import fingerprint
 from stepwiser_jax.runtime.progress import log
-from stepwiser_jax.runtime.runs import borrow
-from stepwiser_jax.runtime.store import Folder
+from stepwiser_jax.sampling.devices import Devices
 from stepwiser_jax.stages import (
     annotate,
     evaluate,
@@ -31,6 +29,8 @@ from stepwiser_jax.stages import (
     train_policy,
 )
 from stepwiser_jax.stages.context import Context
+from stepwiser_jax.store.folders import Folder
+from stepwiser_jax.store.runs import borrow
 from stepwiser_jax.tasks.rated import RatedSteps
 from stepwiser_jax.tasks.task import Task
 
@@ -73,8 +73,8 @@ class _Flow:
 
     def tune_policy(self) -> Folder:
         c, context, task = self.config, self.context, self.context.task
-        start = StartingModel(c.model, context.mesh, c.seed)
-        made_from = {"model": start.identity, "precision": c.model.precision}
+        start = c.model.handle(c.seed)
+        made_from = {"model": start.identity(), "precision": c.model.precision}
         if teacher := c.segment.teacher:
             identity, local = (None, None) if teacher.url else reuse.find_model(teacher.model, context.mesh)
             segmented = Folder(
@@ -89,7 +89,7 @@ class _Flow:
                 **made_from,
             )
             self.workflow[segmented] = lambda: self_segment.run(
-                c.segment, context, lambda: start.load(()), local, segmented
+                c.segment, context, lambda: start.load(context.mesh), local, segmented
             )
         else:
             segmented = Folder(self.run_dir, "segment", settings=c.segment, problems=self.problems)
@@ -111,7 +111,7 @@ class _Flow:
             **_if_set(task=teaches_checking and task.identity),
         )
         self.workflow[tuned] = lambda: (
-            sft.run(c.sft, context, start.load, segmented, tuned)
+            sft.run(c.sft, context, lambda texts: start.load(context.mesh, texts=texts), segmented, tuned)
             | (self_segment.compare(c.segment, context, segmented, tuned) if teacher else {})
         )
         return tuned
@@ -177,9 +177,10 @@ class _Flow:
         return reuse.find_model(source, self.context.mesh) if source else None
 
     def untuned_model(self, task: RatedSteps) -> Start:
-        start = StartingModel(self.config.model, self.context.mesh, self.config.seed)
-        return start.identity, lambda: start.load(
-            text for *_, rated in task.solutions("train") for text in (rated.problem, *rated.steps)
+        start = self.config.model.handle(self.config.seed)
+        return start.identity(), lambda: start.load(
+            self.context.mesh,
+            texts=(text for *_, rated in task.solutions("train") for text in (rated.problem, *rated.steps)),
         )
 
     def judge(self, start: Start, labelled: Folder, items: Sequence[Item]) -> Folder:
@@ -240,7 +241,7 @@ class _Flow:
         self.workflow[improved] = lambda: train_policy.run(c.train_policy, context, judge, tuned, improved)
 
     def _other_judge(self, source: str) -> Callable[[], StepJudge]:
-        return lambda: load_step_judge(source, mesh=self.context.mesh, sampler=self.config.sampler)
+        return lambda: load_judge(find_judge(source), Devices(self.context.mesh, self.config.sampler))
 
 
 def _if_set(**inputs: Any) -> dict[str, Any]:

@@ -19,14 +19,15 @@ from stepwiser_jax.data.loading import load_task
 from stepwiser_jax.data.predictions import from_judgments
 from stepwiser_jax.data.solutions import Solution
 from stepwiser_jax.judging.judge import judge_in_shards
-from stepwiser_jax.judging.loading import load_step_judge
+from stepwiser_jax.judging.loading import find_judge, load_judge
 from stepwiser_jax.judging.scoring import score
 from stepwiser_jax.method.step_metrics import JudgedStep, balanced_accuracy
 from stepwiser_jax.runtime.process import tune_process
 from stepwiser_jax.runtime.progress import log_to_stderr
 from stepwiser_jax.runtime.settings import load_settings
-from stepwiser_jax.runtime.store import Row
+from stepwiser_jax.sampling.devices import Devices
 from stepwiser_jax.stages.evaluate import load_items
+from stepwiser_jax.store.files import Row
 from stepwiser_jax.tasks.task import Problem, Task
 
 # Each validates only at its last step, so that the held-out labels choose no checkpoint.
@@ -95,7 +96,7 @@ def measure(config: Config) -> Iterator[dict[str, Any]]:
         raise SystemExit("the held-out labels would choose the checkpoint; raise train_judge.validate_every")
     done, task = pipeline.run(config), load_task(config.task, config.seed)
     train, held_out = (list(done["label"].rows(f"solutions-{split}")) for split in ("train", "validation"))
-    judge = load_step_judge(str(done["train_judge"].path), sampler=config.sampler)
+    judge = load_judge(find_judge(str(done["train_judge"].path)), Devices(config=config.sampler))
     judgments = judge_in_shards(
         judge, [Solution(row["id"], row["problem"], row["chunks"]) for row in held_out]
     )

@@ -24,15 +24,16 @@ from rows import ROWS, USES
 from stepwiser_jax import pipeline
 from stepwiser_jax.config import Config
 from stepwiser_jax.data.loading import load_task
-from stepwiser_jax.judging.loading import Card, load_step_judge, make_judge
+from stepwiser_jax.judging.loading import find_judge, load_judge, make_judge
+from stepwiser_jax.model.checkpoints import load_model
 from stepwiser_jax.report.plots import svg
 from stepwiser_jax.runtime.mesh import make_mesh
 from stepwiser_jax.runtime.process import tune_process
 from stepwiser_jax.runtime.progress import log_to_stderr
 from stepwiser_jax.runtime.settings import load_settings
-from stepwiser_jax.runtime.store import Folder
+from stepwiser_jax.sampling.devices import Devices
 from stepwiser_jax.stages.evaluate import load_items
-from stepwiser_jax.training.checkpoints import load_model
+from stepwiser_jax.store.folders import Folder
 
 Figures = dict[str, Any]
 
@@ -83,13 +84,15 @@ class Seed:
     def probes(self) -> Figures:
         config = self.config("start", "evaluate")
         task, mesh = load_task(config.task, config.seed), make_mesh(config.mesh)
-        items, card = load_items(config.evaluate, task), Card(prompts=config.prompts, judge=config.judge)
+        items, devices = load_items(config.evaluate, task), Devices(mesh, config.sampler)
         start = make_judge(
-            load_model(self._stage("start", "sft") / "latest", mesh), mesh, card, config.sampler
+            load_model(self._stage("start", "sft") / "latest", mesh),
+            config.judge,
+            config.judge.template(config.prompts),
+            devices,
         )
         trained, head = (
-            load_step_judge(str(self.home(name)), sampler=config.sampler)
-            for name in ("ratio", "gold_classifier")
+            load_judge(find_judge(str(self.home(name))), devices) for name in ("ratio", "gold_classifier")
         )
         usual = [item for item in items if item.subset == "test"]
         return {

@@ -11,11 +11,11 @@ from etils import epath
 from stepwiser_jax.judging.interface import JudgeConfig
 from stepwiser_jax.judging.one_pass import OnePassJudge
 from stepwiser_jax.model import huggingface
+from stepwiser_jax.model.checkpoints import Checkpoints
 from stepwiser_jax.runtime.mesh import MeshConfig, make_mesh
 from stepwiser_jax.sampling.requests import Request, Sampling
 from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
 from stepwiser_jax.training import losses
-from stepwiser_jax.training.checkpoints import Checkpoints
 from stepwiser_jax.training.packing import Example, pack
 from stepwiser_jax.training.programs import TrainerConfig
 from stepwiser_jax.training.trainer import Trainer

@@ -10,7 +10,7 @@ import pytest
 from etils import epath
 
 from stepwiser_jax.config import STAGES
-from stepwiser_jax.training.checkpoints import load_model
+from stepwiser_jax.model.checkpoints import load_model
 from tests.processes import SMALL, finish, folder, metrics, rows, start_hosts, wait_for
 
 # Sizes that don't divide among the hosts.

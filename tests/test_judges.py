@@ -10,8 +10,8 @@ from etils import epath
 from stepwiser_jax import Judge
 from stepwiser_jax.config import Config
 from stepwiser_jax.runtime.settings import load_settings
-from stepwiser_jax.runtime.store import Folder
 from stepwiser_jax.stages.cases import Steps
+from stepwiser_jax.store.folders import Folder
 from stepwiser_jax.tasks.chains import Chains
 from tests.processes import ROOT, SMALL, folder, metrics, rows, summary
 

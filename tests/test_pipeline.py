@@ -14,13 +14,13 @@ from stepwiser_jax import Judge
 from stepwiser_jax.config import Config
 from stepwiser_jax.data.loading import load_task
 from stepwiser_jax.main import main
+from stepwiser_jax.model.checkpoints import load_model
 from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.settings import load_settings
-from stepwiser_jax.runtime.store import Folder
 from stepwiser_jax.sampling.sampler import Sampler
 from stepwiser_jax.stages import annotate, segment
+from stepwiser_jax.store.folders import Folder
 from stepwiser_jax.tasks.chains import Chains
-from stepwiser_jax.training.checkpoints import load_model
 from stepwiser_jax.training.trainer import Trainer
 from tests.processes import SMALL, folder, rows
 from tests.tiny import torch_model

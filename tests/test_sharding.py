@@ -7,9 +7,9 @@ import pytest
 from etils import epath
 
 from stepwiser_jax.model import huggingface
+from stepwiser_jax.model.checkpoints import load_model
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.mesh import MeshConfig, make_mesh
-from stepwiser_jax.training.checkpoints import load_model
 from tests.eight_devices import work
 from tests.tiny import tiny_model, torch_model
 

@@ -15,16 +15,16 @@ from stepwiser_jax.data.predictions import (
 )
 from stepwiser_jax.data.solutions import Solution, read_items, read_solutions
 from stepwiser_jax.judging.judge import judge_in_shards, scores_of, votes_fault
-from stepwiser_jax.judging.loading import load_step_judge
+from stepwiser_jax.judging.loading import find_judge, load_judge
 from stepwiser_jax.judging.scoring import compare_predictions, score
 from stepwiser_jax.report.text import describe_comparison, describe_scores
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.process import tune_process
 from stepwiser_jax.runtime.progress import progress
-from stepwiser_jax.runtime.runs import borrow, is_run
-from stepwiser_jax.runtime.store import Row, write_text
 from stepwiser_jax.stages.evaluate import PREDICTIONS
 from stepwiser_jax.stages.reuse import problems_seen
+from stepwiser_jax.store.files import Row, write_text
+from stepwiser_jax.store.runs import borrow, is_run
 
 
 def judge(judge: str, file: str, paths: bool, fields: list[tuple[str, str]], **asking: Any) -> None:
@@ -107,7 +107,7 @@ def judge_rows(
     **changes: Any,
 ) -> Iterator[Row]:
     tune_process()
-    judge = load_step_judge(source, **changes)
+    judge = load_judge(find_judge(source), **changes)
     if fault := votes_fault(judge.config, temperature, votes):
         raise UserError(f"--votes: {fault}")
     judgments = judge_in_shards(

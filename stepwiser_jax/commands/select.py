@@ -14,7 +14,7 @@ from stepwiser_jax.judging.judge import best_first, ranking_score
 from stepwiser_jax.method.chunks import untag
 from stepwiser_jax.method.paths import PathScore
 from stepwiser_jax.runtime.progress import log
-from stepwiser_jax.runtime.store import Row
+from stepwiser_jax.store.files import Row
 from stepwiser_jax.tasks.maths import Maths
 from stepwiser_jax.tasks.task import problem_id
 

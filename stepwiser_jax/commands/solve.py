@@ -7,16 +7,17 @@ from typing import Any
 
 from stepwiser_jax.data.problems import read_questions
 from stepwiser_jax.data.records import clean
-from stepwiser_jax.judging.loading import load_step_judge
+from stepwiser_jax.judging.loading import find_judge, load_judge
 from stepwiser_jax.report.trace import Watcher
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.process import tune_process
 from stepwiser_jax.runtime.progress import log
-from stepwiser_jax.runtime.runs import is_run
 from stepwiser_jax.runtime.settings import validate
+from stepwiser_jax.sampling.devices import Devices
 from stepwiser_jax.search import solving
 from stepwiser_jax.search.methods import UNGUIDED
-from stepwiser_jax.search.policy import load_policy
+from stepwiser_jax.search.policy import find_policy
+from stepwiser_jax.store.runs import is_run
 from stepwiser_jax.tasks.maths import Maths
 from stepwiser_jax.tasks.task import Problem
 
@@ -35,8 +36,8 @@ def solve(
         raise UserError(f"{config.method} needs --judge")
     posed = read_questions(file) if file else [(0, Problem(clean(problem or ""), ""))]
     tune_process()
-    writer = load_policy(policy, config.max_tokens)
-    guide = load_step_judge(judge) if judge and config.method not in UNGUIDED else None
+    writer = find_policy(policy).load(Devices(), config.max_tokens)
+    guide = load_judge(find_judge(judge)) if judge and config.method not in UNGUIDED else None
     watch = None if quiet else Watcher(lambda line: print(line, file=sys.stderr, flush=True))
     results, grades = solving.solve(config, writer, guide, [each.text for _, each in posed], watch), []
     with closing(Maths({}, {})) as task:

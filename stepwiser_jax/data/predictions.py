@@ -12,7 +12,7 @@ from stepwiser_jax.data.sources import read_source
 from stepwiser_jax.method.verdicts import first_error
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.progress import log
-from stepwiser_jax.runtime.store import Row, write_lines
+from stepwiser_jax.store.files import Row, write_lines
 
 
 class Prediction(NamedTuple):

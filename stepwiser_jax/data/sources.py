@@ -88,7 +88,7 @@ def split_of(names: list[str]) -> Split:
 
 
 def _from_hub(source: str) -> epath.Path:
-    from stepwiser_jax.runtime.pins import (
+    from stepwiser_jax.store.pins import (
         download,  # Local files need neither the Hub's client nor the store.
     )
 

@@ -1,27 +1,17 @@
 """Makes a judge from a model, and finds one wherever it is stored."""
 
-import functools
-from collections.abc import Callable
-
-from etils import epath
-from jax.sharding import Mesh
+from dataclasses import replace
 
 from stepwiser_jax.judging.generative import GenerativeJudge
 from stepwiser_jax.judging.interface import JudgeConfig, StepJudge
 from stepwiser_jax.judging.one_pass import OnePassJudge
 from stepwiser_jax.method.prompts import Prompts
-from stepwiser_jax.model import huggingface
-from stepwiser_jax.model.export import read_notes
+from stepwiser_jax.model.handles import Handle, Trained, find_model
 from stepwiser_jax.model.model import Model, Precision
 from stepwiser_jax.runtime.errors import UserError
-from stepwiser_jax.runtime.mesh import MeshConfig, make_mesh
-from stepwiser_jax.runtime.runs import find_trained
+from stepwiser_jax.runtime.progress import log
 from stepwiser_jax.runtime.settings import Settings, validate
-from stepwiser_jax.runtime.store import read_record
-from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
-from stepwiser_jax.training.checkpoints import load_model
-
-CARD = "judge.json"
+from stepwiser_jax.sampling.devices import Devices
 
 
 class Card(Settings):
@@ -41,38 +31,28 @@ class Card(Settings):
         return validate(Card, values)
 
 
-def make_judge(model: Model, mesh: Mesh, card: Card, sampler: SamplerConfig) -> StepJudge:
-    config, template = card.judge, card.judge.template(card.prompts)
+def make_judge(model: Model, config: JudgeConfig, template: str, devices: Devices) -> StepJudge:
     if config.one_pass:
-        return OnePassJudge(model, mesh, template, config, card.precision, sampler.attention)
-    return GenerativeJudge(Sampler(model, mesh, sampler, card.precision), template, config)
+        attention = devices.config.attention if devices.config else "auto"
+        return OnePassJudge(model, devices.mesh, template, config, devices.precision, attention)
+    return GenerativeJudge(devices.sampler(model, config.context), template, config)
 
 
-def find_judge(source: str) -> tuple[Card, Callable[[Mesh], Model]]:
-    """How to ask the judge, and a function that loads it. A model with no card is prompted in the default way."""
-    path = epath.Path(source).expanduser()
-    # The card is looked for first, so that a folder that was copied out of its run still opens.
-    if not (path / CARD).exists() and (trained := find_trained(source, "train_judge")):
-        if trained.stage != "train_judge":
-            raise UserError(f"{source} holds a policy, not a judge")
-        path = trained.path
-    if (path / CARD).exists():
-        return validate(Card, read_record(path / CARD)), functools.partial(load_model, path / "best")
-    folder = huggingface.fetch(*huggingface.split_revision(source))
-    return validate(Card, read_notes(folder).get("judge", {})), functools.partial(huggingface.load, folder)
+def find_judge(source: str) -> Handle:
+    if isinstance(handle := find_model(source, "judge"), Trained) and "judge" not in handle.card:
+        raise UserError(f"{source} holds a policy, not a judge")
+    return handle
 
 
-def load_step_judge(
-    source: str,
+def load_judge(
+    handle: Handle,
+    devices: Devices | None = None,
     template: str | None = None,
     force_verdict: bool = False,
     max_tokens: int | None = None,
-    mesh: Mesh | None = None,
-    sampler: SamplerConfig | None = None,
 ) -> StepJudge:
-    card, load = find_judge(source)
-    card, mesh = card.changed(template, force_verdict, max_tokens), mesh or make_mesh(MeshConfig())
-    model = load(mesh)
-    return make_judge(
-        model, mesh, card, sampler or SamplerConfig.holding(min(card.judge.context, model.arch.context))
-    )
+    """A model with no card is prompted in the default way."""
+    card = validate(Card, handle.card.get("judge", {})).changed(template, force_verdict, max_tokens)
+    devices = replace(devices or Devices(), precision=card.precision)
+    log.info(f"judge: {handle.name}")
+    return make_judge(devices.load(handle), card.judge, card.judge.template(card.prompts), devices)

@@ -17,7 +17,7 @@ from stepwiser_jax.model.huggingface import describe_architecture
 from stepwiser_jax.model.model import Model
 from stepwiser_jax.model.weight_files import stored_tensors
 from stepwiser_jax.runtime.errors import UserError
-from stepwiser_jax.runtime.store import read_record, write_record, writing
+from stepwiser_jax.store.files import read_record, write_record, writing
 
 NOTES = "stepwiser.json"
 """How the model was trained to be asked."""

@@ -15,11 +15,12 @@ from stepwiser_jax.model.tokenizer import Tokenizer
 from stepwiser_jax.model.weight_files import read_json, read_weights
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import fingerprint
-from stepwiser_jax.runtime.pins import download
+from stepwiser_jax.store.pins import download, pinned
 
 FAMILIES = ("llama", "qwen2", "qwen3")
 
 _FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "model*.safetensors"]
+_DESCRIPTIONS = ["config.json", "stepwiser.json"]
 # Settings that change the computation, with the only value that the decoder implements.
 _FIXED = {
     "hidden_act": "silu",
@@ -40,7 +41,7 @@ def split_revision(source: str) -> tuple[str, str | None]:
     return name, revision or None
 
 
-def fetch(source: str, revision: str | None = None) -> Path:
+def fetch(source: str, revision: str | None = None, weights: bool = True) -> Path:
     """The local folder of `source`, which is a folder or a Hub id."""
     if (folder := Path(source).expanduser()).is_dir():
         if revision:
@@ -49,7 +50,7 @@ def fetch(source: str, revision: str | None = None) -> Path:
     if source.startswith((".", "/", "~")) or source.count("/") != 1:
         raise UserError(f"{source!r} is neither a folder nor a Hub id of the form owner/name")
     try:
-        return download(source, "model", revision, _FILES)
+        return download(source, "model", revision, _FILES if weights else _DESCRIPTIONS)
     except Exception as error:  # The client's errors share no base class, and change between its releases.
         reason = str(error).strip().partition("\n")[0]
         raise UserError(
@@ -58,18 +59,30 @@ def fetch(source: str, revision: str | None = None) -> Path:
         ) from None
 
 
-def content_hash(folder: Path) -> str:
-    """Identifies a model by its files, wherever they lie."""
-    digests = {}
-    for path in {path for pattern in _FILES for path in folder.glob(pattern)}:
+def content_hash(source: str, revision: str | None) -> str:
+    """Identifies a model by its files, wherever they lie. A run reads them again only once they have been touched."""
+
+    def files() -> list[Path]:
+        folder = fetch(source, revision)
+        return sorted({path for pattern in _FILES for path in folder.glob(pattern)})
+
+    def digest(path: Path) -> str:
         with path.open("rb") as file:
-            digests[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return fingerprint(digests)
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def stamped(known: str | None) -> str:
+        local = Path(source).expanduser().is_dir()  # A Hub model's commit is pinned.
+        stamp = fingerprint([(path.name, path.stat().st_ctime_ns) for path in files()] if local else None)
+        if known and known.startswith(stamp):
+            return known
+        return f"{stamp} {fingerprint({path.name: digest(path) for path in files()})}"
+
+    return pinned(f"digest of {source}@{revision or 'main'}", stamped).split()[1]
 
 
-def load(folder: Path, mesh: Mesh) -> Model:
+def load(folder: Path, mesh: Mesh, dtype: str = "float32") -> Model:
     arch, tokenizer = inspect(folder)
-    return Model(arch, read_weights(folder, arch, mesh), tokenizer)
+    return Model(arch, read_weights(folder, arch, mesh, dtype), tokenizer)
 
 
 def inspect(folder: Path) -> tuple[Architecture, Tokenizer]:

@@ -16,7 +16,7 @@ Precision = Literal["auto", "float32", "bfloat16"]
 class Model:
     arch: Architecture
     weights: Weights
-    """In float32, sharded for training."""
+    """Sharded for training, which needs them in float32."""
     tokenizer: Tokenizer
 
     def as_classifier(self, classes: int, mesh: Mesh) -> "Model":

@@ -13,7 +13,14 @@ import numpy as np
 from jax.sharding import Mesh
 from safetensors import SafetensorError, safe_open
 
-from stepwiser_jax.model.architecture import TRAINING, Architecture, Weight, Weights, describe, shardings
+from stepwiser_jax.model.architecture import (
+    TRAINING,
+    Architecture,
+    Weight,
+    Weights,
+    abstract_weights,
+    describe,
+)
 from stepwiser_jax.runtime.errors import UserError
 
 # Our name for a layer's weight, and the tensors that it is made of.
@@ -38,9 +45,9 @@ _BIAS = "score.bias"
 """transformers gives a classifier one. Ours has none, which is one of zeros."""
 
 
-def read_weights(folder: Path, arch: Architecture, mesh: Mesh) -> Weights:
+def read_weights(folder: Path, arch: Architecture, mesh: Mesh, dtype: str) -> Weights:
     """Reads one weight at a time, and of each only the parts that this host's devices hold."""
-    placed = shardings(arch, mesh, TRAINING)
+    wanted = abstract_weights(arch, mesh, TRAINING, dtype)
     weights: Weights = {}
     sources = {name: _sources(name, arch) for name in describe(arch)}
     with ExitStack() as stack:
@@ -69,8 +76,8 @@ def read_weights(folder: Path, arch: Architecture, mesh: Mesh) -> Weights:
             tensors = [holder[tensor].get_slice(tensor) for tensor in sources[name]]
             if [tuple(tensor.get_shape()) for tensor in tensors] != _stored_shapes(name, weight):
                 raise UserError(f"{sources[name][0]} in {folder} has a shape that config.json rules out")
-            read = functools.partial(_read_part, tensors, weight)
-            weights[name] = jax.make_array_from_callback(weight.shape, placed[name], read)
+            read = functools.partial(_read_part, tensors, weight, wanted[name].dtype)
+            weights[name] = jax.make_array_from_callback(weight.shape, wanted[name].sharding, read)
     return weights
 
 
@@ -104,7 +111,7 @@ def _stored_shapes(name: str, weight: Weight) -> list[tuple[int, ...]]:
     return [(weight.shape[0], math.prod(weight.shape[1:])) if name.endswith("_out") else weight.shape]
 
 
-def _read_part(tensors: list[Any], weight: Weight, index: tuple[slice, ...]) -> np.ndarray:
+def _read_part(tensors: list[Any], weight: Weight, dtype: np.dtype, index: tuple[slice, ...]) -> np.ndarray:
     """`weight[index]`. Heads are read whole, and cut afterwards."""
     wanted = {axis: range(size)[at] for (axis, size), at in zip(weight.axes.items(), index, strict=True)}
     cut = [axis for axis in wanted if axis not in ("qkv", "group", "head_size")]
@@ -112,7 +119,7 @@ def _read_part(tensors: list[Any], weight: Weight, index: tuple[slice, ...]) -> 
     for tensor in tensors:
         scales = [size // weight.axes[axis] for axis, size in zip(cut, tensor.get_shape(), strict=False)]
         at = (slice(wanted[a].start * n, wanted[a].stop * n) for a, n in zip(cut, scales, strict=True))
-        parts.append(tensor[tuple(at) or slice(None)].astype(np.float32))
+        parts.append(tensor[tuple(at) or slice(None)].astype(dtype))
     if len(parts) > 1:
         parts = [np.concatenate([part.reshape(len(wanted["kv_heads"]), -1) for part in parts], axis=1)]
     whole_heads = parts[0].reshape(

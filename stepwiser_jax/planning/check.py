@@ -14,25 +14,24 @@ from etils import epath
 from stepwiser_jax.config import Config
 from stepwiser_jax.data.loading import load_task
 from stepwiser_jax.model.attention import packed_trial
+from stepwiser_jax.model.checkpoints import Checkpoints, load_model
 from stepwiser_jax.model.heads import spread
 from stepwiser_jax.model.kernels import kernel_fault, native_kernel
 from stepwiser_jax.model.model import Model, compute_dtype
-from stepwiser_jax.model.start import StartingModel
 from stepwiser_jax.planning.forecast import Speeds
 from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.chips import CHIPS
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.mesh import host_mesh, make_mesh, replicas
-from stepwiser_jax.runtime.runs import borrow
-from stepwiser_jax.runtime.store import Folder
 from stepwiser_jax.sampling.cache import paged_trial
 from stepwiser_jax.sampling.requests import Request, Sampling
 from stepwiser_jax.sampling.sampler import Sampler
 from stepwiser_jax.stages.evaluate import load_items
 from stepwiser_jax.stages.reuse import find_model
 from stepwiser_jax.stages.teacher import remote_teacher
+from stepwiser_jax.store.folders import Folder
+from stepwiser_jax.store.runs import borrow
 from stepwiser_jax.tasks.maths import Maths
-from stepwiser_jax.training.checkpoints import Checkpoints, load_model
 from stepwiser_jax.training.losses import Loss
 from stepwiser_jax.training.packing import Example, pack
 from stepwiser_jax.training.trainer import Trainer
@@ -112,7 +111,7 @@ class _Trials:
         if lender := c.reuse.lender:
             self._model = load_model(borrow(lender, "sft").path / "latest", self._mesh)
         else:
-            self._model = StartingModel(c.model, self._mesh, c.seed).load(self._texts)
+            self._model = c.model.handle(c.seed).load(self._mesh, texts=self._texts)
         return f"{sum(weight.size for weight in self._model.weights.values()):,} parameters"
 
     def kernels(self) -> str:

@@ -7,11 +7,11 @@ import huggingface_hub
 
 from stepwiser_jax.config import Config
 from stepwiser_jax.model.architecture import Architecture
+from stepwiser_jax.model.checkpoints import load_architecture
 from stepwiser_jax.model.huggingface import read_architecture, split_revision
 from stepwiser_jax.model.weight_files import read_json
 from stepwiser_jax.runtime.errors import UserError
-from stepwiser_jax.runtime.runs import borrow, checkpoint_of, find_trained
-from stepwiser_jax.training.checkpoints import load_architecture
+from stepwiser_jax.store.runs import borrow, checkpoint_of, find_trained
 
 _PAPERS_MODELS = {
     "Qwen/Qwen2.5-1.5B-Instruct": Architecture(

@@ -9,9 +9,10 @@ from typing import Any
 from stepwiser_jax.judging.loading import Card
 from stepwiser_jax.report.page import TEMPLATES
 from stepwiser_jax.report.text import figure, headline, printable
-from stepwiser_jax.runtime.runs import is_run, open_folder
 from stepwiser_jax.runtime.settings import validate
-from stepwiser_jax.runtime.store import Folder, read_record
+from stepwiser_jax.store.files import read_record
+from stepwiser_jax.store.folders import Folder
+from stepwiser_jax.store.runs import is_run, open_folder
 
 
 def model_card(trained: Folder, notes: dict[str, Any]) -> str:

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from stepwiser_jax.report.formulas import with_formulas
 from stepwiser_jax.report.stored import Run
-from stepwiser_jax.runtime.store import Folder, Row
+from stepwiser_jax.store.files import Row
+from stepwiser_jax.store.folders import Folder
 
 _BYTES = 14_000_000
 """For all the views of a page."""

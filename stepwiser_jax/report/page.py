@@ -14,7 +14,7 @@ from stepwiser_jax.report.charts import charts
 from stepwiser_jax.report.inspector import as_script, views
 from stepwiser_jax.report.plots import svg
 from stepwiser_jax.report.stored import Run
-from stepwiser_jax.runtime.store import write_text
+from stepwiser_jax.store.files import write_text
 
 TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("stepwiser_jax.report"),

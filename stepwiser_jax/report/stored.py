@@ -8,8 +8,9 @@ from typing import Any
 from etils import epath
 
 from stepwiser_jax.runtime.errors import UserError
-from stepwiser_jax.runtime.runs import is_run, open_folder
-from stepwiser_jax.runtime.store import Folder, Row, read_record
+from stepwiser_jax.store.files import Row, read_record
+from stepwiser_jax.store.folders import Folder
+from stepwiser_jax.store.runs import is_run, open_folder
 
 
 @dataclass(frozen=True)

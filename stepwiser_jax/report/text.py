@@ -5,7 +5,8 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from stepwiser_jax.runtime.store import Folder, Row
+from stepwiser_jax.store.files import Row
+from stepwiser_jax.store.folders import Folder
 
 _POSITIONS = 10
 _COMPARED = ("steps", "tokens", "accuracy")

@@ -5,15 +5,13 @@ from dataclasses import dataclass
 
 from stepwiser_jax.method.chunks import Chunk, find_chunks, untag
 from stepwiser_jax.method.prompts import Prompts, policy_prompt
-from stepwiser_jax.model import huggingface
-from stepwiser_jax.model.export import read_notes
+from stepwiser_jax.model.handles import Handle, find_model
+from stepwiser_jax.model.model import Model
 from stepwiser_jax.runtime.errors import UserError
-from stepwiser_jax.runtime.mesh import MeshConfig, make_mesh
-from stepwiser_jax.runtime.runs import checkpoint_of, find_trained
+from stepwiser_jax.runtime.progress import log
 from stepwiser_jax.runtime.settings import validate
-from stepwiser_jax.runtime.store import Folder
-from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
-from stepwiser_jax.training.checkpoints import load_model
+from stepwiser_jax.sampling.devices import Devices
+from stepwiser_jax.sampling.sampler import Sampler
 
 PROMPT_ROOM = 1024
 """Tokens that a cache is sized to hold beside a response."""
@@ -42,22 +40,24 @@ class Policy:
         return untag(self.sampler.tokenizer.decode(response))
 
 
-def template_of(trained: Folder) -> str:
-    """The prompt that the policy in a stage's folder was trained on."""
-    return trained.inputs["prompts"][0]
+@dataclass(frozen=True)
+class PolicyHandle:
+    """A model, and how it writes solutions."""
+
+    model: Handle
+    prompt: str
+
+    def load(self, devices: Devices, max_tokens: int) -> Policy:
+        log.info(f"policy: {self.model.name}")
+        return self.serve(devices.load(self.model), devices, max_tokens)
+
+    def serve(self, model: Model, devices: Devices, max_tokens: int) -> Policy:
+        """With other weights, such as those being trained."""
+        return Policy(devices.sampler(model, PROMPT_ROOM + max_tokens), self.prompt)
 
 
-def load_policy(source: str, max_tokens: int) -> Policy:
-    """From a run or one of its stages, an export, or any model folder or Hub id, which gets the default prompt."""
-    mesh = make_mesh(MeshConfig())
-    if trained := find_trained(source, "sft"):
-        if trained.stage == "train_judge":
-            raise UserError(f"{source} holds a judge, not a policy")
-        model, template = load_model(checkpoint_of(trained), mesh), template_of(trained)
-    else:
-        folder = huggingface.fetch(*huggingface.split_revision(source))
-        if "judge" in (notes := read_notes(folder)):
-            raise UserError(f"{source} holds a judge, not a policy")
-        model, template = huggingface.load(folder, mesh), validate(Prompts, notes.get("prompts", {})).policy
-    longest = min(PROMPT_ROOM + max_tokens, model.arch.context)
-    return Policy(Sampler(model, mesh, SamplerConfig.holding(longest)), template)
+def find_policy(source: str) -> PolicyHandle:
+    """At a run or one of its stages, an export, or any model folder or Hub id, which gets the default prompt."""
+    if "judge" in (card := (model := find_model(source, "policy")).card):
+        raise UserError(f"{source} holds a judge, not a policy")
+    return PolicyHandle(model, validate(Prompts, card.get("prompts", {})).policy)

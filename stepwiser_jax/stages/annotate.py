@@ -21,12 +21,13 @@ from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import fingerprint, seed_of
 from stepwiser_jax.runtime.progress import log, progress
 from stepwiser_jax.runtime.settings import Settings
-from stepwiser_jax.runtime.store import Folder, Row
 from stepwiser_jax.sampling.requests import Sampling
 from stepwiser_jax.search.policy import Policy
 from stepwiser_jax.stages.context import Context
 from stepwiser_jax.stages.reuse import Given
 from stepwiser_jax.stages.rollouts import Annotation, Outcome, Outcomes, Plan, RolloutRounds, respond
+from stepwiser_jax.store.files import Row
+from stepwiser_jax.store.folders import Folder
 from stepwiser_jax.tasks.task import Problem, Split, Status
 
 SPLITS: tuple[Split, ...] = ("train", "validation")

@@ -8,11 +8,12 @@ from jax.sharding import Mesh
 from stepwiser_jax.judging.interface import JudgeConfig, StepJudge
 from stepwiser_jax.judging.loading import Card, make_judge
 from stepwiser_jax.method.prompts import Prompts
+from stepwiser_jax.model.checkpoints import load_model
 from stepwiser_jax.model.model import Model, Precision
+from stepwiser_jax.sampling.devices import Devices
 from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
 from stepwiser_jax.search.policy import Policy
 from stepwiser_jax.tasks.task import Task
-from stepwiser_jax.training.checkpoints import load_model
 
 
 @dataclass(frozen=True)
@@ -37,4 +38,6 @@ class Context:
         return Card(prompts=self.prompts, judge=config, precision=self.precision)
 
     def judge(self, model: Model, config: JudgeConfig) -> StepJudge:
-        return make_judge(model, self.mesh, self.card(config), self.sampler)
+        return make_judge(
+            model, config, config.template(self.prompts), Devices(self.mesh, self.sampler, self.precision)
+        )

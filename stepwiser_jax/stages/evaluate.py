@@ -17,8 +17,9 @@ from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.progress import log
 from stepwiser_jax.runtime.settings import Settings
-from stepwiser_jax.runtime.store import Folder, Row
 from stepwiser_jax.stages.context import Context
+from stepwiser_jax.store.files import Row
+from stepwiser_jax.store.folders import Folder
 from stepwiser_jax.tasks.rated import RatedSteps
 from stepwiser_jax.tasks.task import Task, problem_id
 

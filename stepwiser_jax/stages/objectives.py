@@ -14,8 +14,9 @@ from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.progress import log
-from stepwiser_jax.runtime.store import Folder, Row
 from stepwiser_jax.stages.cases import Case
+from stepwiser_jax.store.files import Row
+from stepwiser_jax.store.folders import Folder
 from stepwiser_jax.training.grpo import GrpoConfig, grpo_step
 from stepwiser_jax.training.logs import Metrics
 from stepwiser_jax.training.loop import own_places

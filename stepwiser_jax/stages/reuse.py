@@ -10,16 +10,15 @@ from jax.sharding import Mesh
 
 from stepwiser_jax.data.problems import read_problem_ids
 from stepwiser_jax.data.solutions import read_solutions
-from stepwiser_jax.model.huggingface import split_revision
+from stepwiser_jax.model import handles
 from stepwiser_jax.model.model import Model
-from stepwiser_jax.model.start import ModelConfig, StartingModel
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.progress import log
-from stepwiser_jax.runtime.runs import borrow, checkpoint_of, find_trained, is_run
 from stepwiser_jax.runtime.settings import Settings
-from stepwiser_jax.runtime.store import Folder, read_record
+from stepwiser_jax.store.files import read_record
+from stepwiser_jax.store.folders import Folder
+from stepwiser_jax.store.runs import borrow, is_run
 from stepwiser_jax.tasks.task import Task, problem_id
-from stepwiser_jax.training.checkpoints import load_model
 
 Given = dict[str, list[list[str]]]
 """By problem id, the steps of each solution that the user brings."""
@@ -73,11 +72,8 @@ def check_annotations(annotated: Folder, tuned: Folder, rule: Any) -> None:
 
 def find_model(source: str, mesh: Mesh) -> tuple[Any, Callable[[], Model]]:
     """What identifies the model, and a function that loads it."""
-    if stored := find_trained(source, "train_judge"):
-        return stored.identity(), lambda: load_model(checkpoint_of(stored), mesh)
-    name, revision = split_revision(source)
-    start = StartingModel(ModelConfig(source=name, revision=revision), mesh, seed=0)
-    return start.identity, lambda: start.load(())
+    handle = handles.find_model(source, "judge")
+    return handle.identity(), lambda: handle.load(mesh)
 
 
 def problems_seen(source: str) -> set[str]:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import grain
 
 from stepwiser_jax.method.sequential import Estimate, estimates
-from stepwiser_jax.runtime.store import Row
 from stepwiser_jax.sampling.requests import Request, Rollout, Sampling
 from stepwiser_jax.search.policy import Policy
+from stepwiser_jax.store.files import Row
 from stepwiser_jax.tasks.pool import WORKERS
 from stepwiser_jax.tasks.task import Problem, Status, Task
 

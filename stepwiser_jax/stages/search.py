@@ -13,11 +13,12 @@ from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.settings import Settings
-from stepwiser_jax.runtime.store import Folder, Row
 from stepwiser_jax.sampling.requests import Sampling
 from stepwiser_jax.search.drafts import Found, Searcher
 from stepwiser_jax.search.methods import BRANCHES, Method, Way, search
 from stepwiser_jax.stages.context import Context
+from stepwiser_jax.store.files import Row
+from stepwiser_jax.store.folders import Folder
 from stepwiser_jax.tasks.task import Problem
 
 _SHARD = 256

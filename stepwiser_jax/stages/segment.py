@@ -8,8 +8,9 @@ from stepwiser_jax.method.chunks import segment
 from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.settings import Settings
-from stepwiser_jax.runtime.store import Folder, Row
 from stepwiser_jax.stages.teacher import TeacherConfig
+from stepwiser_jax.store.files import Row
+from stepwiser_jax.store.folders import Folder
 from stepwiser_jax.tasks.task import Problem, Task
 
 _SHARD = 20_000

@@ -17,13 +17,14 @@ from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.progress import log
-from stepwiser_jax.runtime.store import Folder, Row, write_lines
 from stepwiser_jax.sampling.requests import Sampling
 from stepwiser_jax.search.policy import Policy
 from stepwiser_jax.stages import sft
 from stepwiser_jax.stages.context import Context
 from stepwiser_jax.stages.rollouts import respond
 from stepwiser_jax.stages.trial import TrialConfig, gain
+from stepwiser_jax.store.files import Row, write_lines
+from stepwiser_jax.store.folders import Folder
 from stepwiser_jax.tasks.task import Problem
 from stepwiser_jax.training.packing import Example
 

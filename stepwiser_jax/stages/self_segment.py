@@ -12,7 +12,6 @@ from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.progress import log, progress
-from stepwiser_jax.runtime.store import Folder, Row
 from stepwiser_jax.sampling.requests import Sampling
 from stepwiser_jax.search.policy import Policy
 from stepwiser_jax.stages.context import Context
@@ -20,6 +19,8 @@ from stepwiser_jax.stages.rollouts import respond
 from stepwiser_jax.stages.segment import SegmentConfig, summarise
 from stepwiser_jax.stages.teacher import Teacher, TeacherConfig, local_teacher, remote_teacher
 from stepwiser_jax.stages.trial import Trial
+from stepwiser_jax.store.files import Row
+from stepwiser_jax.store.folders import Folder
 from stepwiser_jax.tasks.task import Problem
 
 _SHARD = 64

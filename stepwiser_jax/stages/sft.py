@@ -13,8 +13,8 @@ from stepwiser_jax.model.model import Model
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.progress import log
-from stepwiser_jax.runtime.store import Folder
 from stepwiser_jax.stages.context import Context
+from stepwiser_jax.store.folders import Folder
 from stepwiser_jax.tasks.task import Problem
 from stepwiser_jax.training.logs import Metrics
 from stepwiser_jax.training.loop import epochs, train

@@ -7,17 +7,18 @@ from typing import Any
 from stepwiser_jax.data.solutions import Solution
 from stepwiser_jax.judging.interface import JudgeConfig, StepJudge
 from stepwiser_jax.judging.judge import SHARD, judge_solutions
-from stepwiser_jax.judging.loading import CARD
+from stepwiser_jax.model.checkpoints import load_notes
 from stepwiser_jax.model.model import Model
 from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
-from stepwiser_jax.runtime.store import Folder, Row, read_record, write_record
 from stepwiser_jax.stages.annotate import SPLITS
 from stepwiser_jax.stages.cases import Cases, Steps, step_accuracy
 from stepwiser_jax.stages.context import Context
 from stepwiser_jax.stages.objectives import FineTuning, Grpo, TrainJudgeConfig, collapse, right_replies
-from stepwiser_jax.training.checkpoints import load_notes
+from stepwiser_jax.store.files import Row, read_record, write_record
+from stepwiser_jax.store.folders import Folder
+from stepwiser_jax.store.runs import JUDGE_CARD
 from stepwiser_jax.training.loop import Validation, epochs, train
 from stepwiser_jax.training.trainer import Trainer
 
@@ -77,7 +78,7 @@ def run(
         folder,
         Validation(config.validate_every, validate),
     )
-    hosts.on_first(lambda: write_record(folder.path / CARD, context.card(asking).model_dump()))
+    hosts.on_first(lambda: write_record(folder.path / JUDGE_CARD, context.card(asking).model_dump()))
     judge.set_weights(context.load(folder.path / "best").weights)
     _judge_for_reading(judge, min(_SHOWN, config.validation_examples), labelled, folder)
     # Not from the history: steps that were repeated on another mesh may have scored differently.

@@ -17,11 +17,11 @@ from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.progress import log
-from stepwiser_jax.runtime.store import Folder
 from stepwiser_jax.sampling.requests import Sampling
 from stepwiser_jax.search.drafts import Draft, Searcher
 from stepwiser_jax.stages.context import Context
 from stepwiser_jax.stages.trial import TrialConfig, gain, means, qualities
+from stepwiser_jax.store.folders import Folder
 from stepwiser_jax.tasks.task import Status
 from stepwiser_jax.training.grpo import GrpoConfig, grpo_step
 from stepwiser_jax.training.logs import Metrics

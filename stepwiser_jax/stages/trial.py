@@ -12,11 +12,12 @@ from stepwiser_jax.method.metrics import rate
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.settings import Settings
-from stepwiser_jax.runtime.store import Folder, Row
 from stepwiser_jax.sampling.requests import Sampling
 from stepwiser_jax.search.policy import Policy
 from stepwiser_jax.stages.context import Context
 from stepwiser_jax.stages.rollouts import respond
+from stepwiser_jax.store.files import Row
+from stepwiser_jax.store.folders import Folder
 from stepwiser_jax.tasks.task import Problem, Task
 
 _SHARD = 64

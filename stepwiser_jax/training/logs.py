@@ -11,7 +11,8 @@ from tensorboardX import SummaryWriter
 
 from stepwiser_jax.runtime import hosts, meter
 from stepwiser_jax.runtime.chips import peak_flops
-from stepwiser_jax.runtime.store import Folder, is_remote, write_bytes, write_lines, writing
+from stepwiser_jax.store.files import is_remote, write_bytes, write_lines, writing
+from stepwiser_jax.store.folders import Folder
 
 Metrics = dict[str, Any]
 

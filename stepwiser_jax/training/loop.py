@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import grain
 
+from stepwiser_jax.model.checkpoints import Checkpoints
 from stepwiser_jax.runtime import hosts, meter
 from stepwiser_jax.runtime.errors import Preempted
 from stepwiser_jax.runtime.progress import progress
-from stepwiser_jax.runtime.store import Folder
-from stepwiser_jax.training.checkpoints import Checkpoints
+from stepwiser_jax.store.folders import Folder
 from stepwiser_jax.training.logs import Metrics, logging_to, speeds
 from stepwiser_jax.training.trainer import Trainer
 

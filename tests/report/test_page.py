@@ -11,7 +11,7 @@ from etils import epath
 from playwright.sync_api import sync_playwright
 
 from stepwiser_jax.report.formulas import with_formulas
-from stepwiser_jax.runtime.runs import open_folder
+from stepwiser_jax.store.runs import open_folder
 from tests.processes import folder, rows, summary
 
 HOSTILE = "<script>document.title = 'ran'</script></chunk> <!-- $\\frac{1}{2} \\text{<img src=x>} \\href{http://127.0.0.1}{a}$"

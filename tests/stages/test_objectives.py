@@ -5,10 +5,10 @@ import pytest
 from etils import epath
 
 from stepwiser_jax.judging.interface import JudgeConfig, Reply
-from stepwiser_jax.runtime.store import Folder
 from stepwiser_jax.stages import objectives
 from stepwiser_jax.stages.cases import Case
 from stepwiser_jax.stages.objectives import Grpo, TrainJudgeConfig, right_replies
+from stepwiser_jax.store.folders import Folder
 from stepwiser_jax.training.packing import Example
 
 CASES = [Case([5, at], "negative" if at else "positive", 1 - at / 4) for at in range(3)]

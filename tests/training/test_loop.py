@@ -7,11 +7,11 @@ import pytest
 from etils import epath
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from stepwiser_jax.model.checkpoints import Checkpoints, _steps, load_model, load_notes
 from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.chips import peak_flops
 from stepwiser_jax.runtime.errors import Preempted
-from stepwiser_jax.runtime.store import Folder
-from stepwiser_jax.training.checkpoints import Checkpoints, _steps, load_model, load_notes
+from stepwiser_jax.store.folders import Folder
 from stepwiser_jax.training.loop import Validation, epochs, train
 from stepwiser_jax.training.losses import Loss
 from stepwiser_jax.training.packing import Example, pack

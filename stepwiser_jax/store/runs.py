@@ -3,8 +3,11 @@
 from etils import epath
 
 from stepwiser_jax.runtime.errors import UserError
-from stepwiser_jax.runtime.pins import pinned
-from stepwiser_jax.runtime.store import Folder, is_remote, read_record
+from stepwiser_jax.store.files import is_remote, read_record
+from stepwiser_jax.store.folders import Folder
+from stepwiser_jax.store.pins import pinned
+
+JUDGE_CARD = "judge.json"
 
 _CHECKPOINTS = {"sft": "latest", "train_judge": "best", "select": "latest", "train_policy": "latest"}
 
@@ -47,6 +50,10 @@ def find_trained(source: str, usual: str) -> Folder | None:
         return borrow(str(path.parent), path.name)
     if not (path / "stage.json").exists():
         return None
+    if (path / JUDGE_CARD).exists():  # It may have been copied out of its run.
+        folder = Folder(path.parent.parent, "train_judge", **read_record(path / "stage.json")["inputs"])
+        folder.path = path
+        return folder
     if (folder := open_folder(path)).stage not in _CHECKPOINTS or not folder.finished:
         raise UserError(f"{source} is not a finished folder of {', '.join(_CHECKPOINTS)}")
     return folder

@@ -18,7 +18,7 @@ from etils import epath
 
 from stepwiser_jax.runtime.hashing import fingerprint
 from stepwiser_jax.runtime.progress import log
-from stepwiser_jax.runtime.store import read_record, write_record
+from stepwiser_jax.store.files import read_record, write_record
 
 _PACKAGES = "jax jaxlib libtpu flax optax grain numpy tokenizers transformers math-verify sympy"
 """Those that results depend on."""

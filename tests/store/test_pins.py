@@ -5,7 +5,7 @@ from etils import epath
 from huggingface_hub import constants
 
 from stepwiser_jax.data.sources import find_files
-from stepwiser_jax.runtime import pins
+from stepwiser_jax.store import pins
 
 
 def test_a_restart_reads_the_first_revision_after_the_hub_has_moved_on(tmp_path, monkeypatch):

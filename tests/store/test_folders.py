@@ -3,9 +3,10 @@ import os
 import pytest
 from etils import epath
 
-from stepwiser_jax.runtime import store
 from stepwiser_jax.runtime.errors import UserError
-from stepwiser_jax.runtime.store import Folder, read_record
+from stepwiser_jax.store import folders
+from stepwiser_jax.store.files import read_record
+from stepwiser_jax.store.folders import Folder
 
 
 @pytest.fixture
@@ -51,6 +52,6 @@ def test_a_full_disk_is_named_and_leaves_the_last_good_state(folder):
 
 
 def test_shards_that_never_show_up_mean_that_the_hosts_share_no_directory(folder, monkeypatch):
-    monkeypatch.setattr(store, "VISIBLE_SECONDS", 0)
+    monkeypatch.setattr(folders, "VISIBLE_SECONDS", 0)
     with pytest.raises(UserError, match="all hosts share"):
         folder.await_shards(["part-0"])

@@ -16,7 +16,7 @@ from etils import epath
 from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.progress import log
-from stepwiser_jax.runtime.store import write_record
+from stepwiser_jax.store.files import write_record
 
 BEAT_SECONDS = 15.0
 """An owner that misses three beats is taken for dead."""

@@ -10,7 +10,7 @@ import jax
 from etils import epath
 
 from stepwiser_jax.runtime.progress import log
-from stepwiser_jax.runtime.store import write_bytes
+from stepwiser_jax.store.files import write_bytes
 
 
 @contextmanager

@@ -5,15 +5,15 @@ import sys
 import pytest
 from etils import epath
 
-from stepwiser_jax.runtime import lease as leases
 from stepwiser_jax.runtime.errors import UserError
-from stepwiser_jax.runtime.lease import lease
+from stepwiser_jax.store import lease as leases
+from stepwiser_jax.store.lease import lease
 from tests.processes import ROOT, wait_for
 
 HOLDER = """
 import sys, time
 from etils import epath
-from stepwiser_jax.runtime import lease
+from stepwiser_jax.store import lease
 lease.BEAT_SECONDS = 0.1
 with lease.lease(epath.Path(sys.argv[1])):
     time.sleep(60)

@@ -13,7 +13,7 @@ from stepwiser_jax.model.model import Model
 from stepwiser_jax.model.tokenizer import Tokenizer
 from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
-from stepwiser_jax.runtime.store import is_remote, read_record, write_record, writing
+from stepwiser_jax.store.files import is_remote, read_record, write_record, writing
 
 
 class Checkpoints:
@@ -71,9 +71,9 @@ def load_architecture(folder: epath.Path) -> Architecture:
     return Architecture(**fields | {"rope_scaling": fields["rope_scaling"] and tuple(fields["rope_scaling"])})
 
 
-def load_model(folder: epath.Path, mesh: Mesh) -> Model:
+def load_model(folder: epath.Path, mesh: Mesh, dtype: str = "float32") -> Model:
     arch, stop_ids = load_architecture(folder), read_record(folder / "model.json")["stop_ids"]
-    weights = abstract_weights(arch, mesh, TRAINING)
+    weights = abstract_weights(arch, mesh, TRAINING, dtype)
     with _reader(folder) as manager:
         restored = _restore(manager, **_like({"weights": weights}))
     return Model(arch, restored["weights"], Tokenizer.load(folder / "tokenizer", stop_ids))

@@ -1,0 +1,166 @@
+"""Names a model wherever it is stored. A handle reads nothing until it is asked."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import pydantic
+from etils import epath
+from jax.sharding import Mesh
+
+from stepwiser_jax.model import huggingface
+from stepwiser_jax.model.architecture import Architecture
+from stepwiser_jax.model.checkpoints import load_architecture, load_model
+from stepwiser_jax.model.export import read_notes
+from stepwiser_jax.model.model import Model, Precision
+from stepwiser_jax.model.scratch import ScratchConfig, create
+from stepwiser_jax.model.weight_files import read_json
+from stepwiser_jax.runtime.settings import Settings
+from stepwiser_jax.store.files import read_record
+from stepwiser_jax.store.folders import Folder
+from stepwiser_jax.store.runs import JUDGE_CARD, checkpoint_of, find_trained
+
+Role = Literal["policy", "judge"]
+
+
+class ModelConfig(Settings):
+    source: str | None = None
+    """A Hub id or a folder, with safetensors weights and a chat template."""
+    revision: str | None = None
+    """A branch, tag or commit on the Hub. A run keeps to the commit that it first resolved."""
+    scratch: ScratchConfig | None = None
+    """A Llama with random weights and a new sentencepiece tokenizer, in place of `source`."""
+    precision: Precision = "auto"
+    """Of matrix products and the KV cache. `auto` is float32 on CPU and bfloat16 elsewhere. Master weights are
+    always float32."""
+
+    @pydantic.model_validator(mode="after")
+    def _has_one_origin(self) -> Self:
+        if (self.source is None) == (self.scratch is None):
+            raise ValueError("set exactly one of source and scratch, and the other to null")
+        if self.revision and not self.source:
+            raise ValueError("revision needs a source")
+        return self
+
+    def handle(self, seed: int) -> "Handle":
+        return Scratch(self.scratch, seed) if self.scratch else Pretrained(self.source or "", self.revision)
+
+
+class Handle(ABC):
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """Where the model is read from, for messages."""
+
+    @abstractmethod
+    def identity(self) -> Any:
+        """Stands for the weights and the card in a fingerprint, wherever they lie."""
+
+    @property
+    def card(self) -> dict[str, Any]:
+        """How the model was trained to be prompted, as in an export's `stepwiser.json`. Empty if we didn't train it."""
+        return {}
+
+    @property
+    @abstractmethod
+    def arch(self) -> Architecture:
+        """Found without the weights."""
+
+    @abstractmethod
+    def load(self, mesh: Mesh, dtype: str = "float32", texts: Iterable[str] = ()) -> Model:
+        """Training needs float32. `texts` train the tokenizer of a model from scratch."""
+
+
+@dataclass(frozen=True)
+class Pretrained(Handle):
+    """A Hugging Face model: a Hub id, a folder or an export."""
+
+    source: str
+    revision: str | None = None
+
+    @functools.cached_property
+    def folder(self) -> Path:
+        return huggingface.fetch(self.source, self.revision)
+
+    @property
+    def name(self) -> str:
+        return str(self.folder)
+
+    def identity(self) -> str:
+        return huggingface.content_hash(self.source, self.revision)
+
+    @property
+    def card(self) -> dict[str, Any]:
+        return read_notes(self._descriptions)
+
+    @property
+    def arch(self) -> Architecture:
+        return huggingface.read_architecture(read_json(self._descriptions / "config.json"))
+
+    def load(self, mesh: Mesh, dtype: str = "float32", texts: Iterable[str] = ()) -> Model:
+        return huggingface.load(self.folder, mesh, dtype)
+
+    @functools.cached_property
+    def _descriptions(self) -> Path:
+        return huggingface.fetch(self.source, self.revision, weights=False)
+
+
+@dataclass(frozen=True)
+class Trained(Handle):
+    """The model that a stage has made, or will make."""
+
+    folder: Folder
+
+    @property
+    def name(self) -> str:
+        return str(self.folder.path)
+
+    def identity(self) -> str:
+        return self.folder.identity()
+
+    @property
+    def card(self) -> dict[str, Any]:
+        if self.folder.stage == "train_judge":
+            return {"judge": read_record(self.folder.path / JUDGE_CARD)}
+        return {"prompts": {"policy": self.folder.inputs["prompts"][0]}}
+
+    @property
+    def arch(self) -> Architecture:
+        return load_architecture(self._checkpoint)
+
+    def load(self, mesh: Mesh, dtype: str = "float32", texts: Iterable[str] = ()) -> Model:
+        return load_model(self._checkpoint, mesh, dtype)
+
+    @property
+    def _checkpoint(self) -> epath.Path:
+        return checkpoint_of(self.folder)
+
+
+@dataclass(frozen=True)
+class Scratch(Handle):
+    config: ScratchConfig
+    seed: int
+
+    @property
+    def name(self) -> str:
+        return "random weights"
+
+    def identity(self) -> dict[str, Any]:
+        return self.config.identity()
+
+    @property
+    def arch(self) -> Architecture:
+        return self.config.architecture(self.config.vocabulary)
+
+    def load(self, mesh: Mesh, dtype: str = "float32", texts: Iterable[str] = ()) -> Model:
+        return create(self.config, texts, mesh, self.seed)
+
+
+def find_model(source: str, role: Role) -> Handle:
+    """At a run's stage, an export, a folder or a Hub id. A run directory gives the model that has the `role` there."""
+    if trained := find_trained(source, "sft" if role == "policy" else "train_judge"):
+        return Trained(trained)
+    return Pretrained(*huggingface.split_revision(source))

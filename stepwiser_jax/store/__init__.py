@@ -1,0 +1,1 @@
+"""Run directories: their files, folders, leases and pins."""
