@@ -101,15 +101,9 @@ def load_task(config: TaskConfig, seed: int, benchmark: Collection[str] = (), le
         posed, solutions = _read_steps(config.steps, cleaner.counts)
         task = RatedSteps(*clean(posed), solutions)
     elif config.custom:
-        kind, identity = custom.load_class(config.custom)
-        task = kind(
-            *clean(
-                read
-                if config.data
-                else (Posed(*pair) for pair in custom.generate(kind, seed, config.options))
-            )
-        )
-        task.identity = identity
+        own = custom.load_class(config.custom, config.check_seconds)
+        drawn = read if config.data else (Posed(*pair) for pair in own.generate(seed, config.options))
+        task = own.build(*clean(drawn))
     else:
         task = Maths(*clean(read), config.check_seconds)
     task.dropped_rows = rows

@@ -3,42 +3,101 @@
 import importlib
 import importlib.util
 import inspect
+import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import pydantic
 
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import fingerprint
+from stepwiser_jax.tasks.imports import Imports
+from stepwiser_jax.tasks.maths import Maths
 from stepwiser_jax.tasks.task import Problem, Split, Task
 
+_MATHS = re.compile(r"stepwiser_jax\.(tasks\.maths|Maths)\b")
 
-def load_class(source: str) -> tuple[type[Task], str]:
-    """The class at `file.py:Name` or `module:Name`, and a hash of its name and file."""
+_modules: dict[str, Path] = {}
+_folders: list[str] = []
+"""What the last load added to `sys.modules` and `sys.path`."""
+
+
+class Custom(NamedTuple):
+    kind: type[Task]
+    identity: dict[str, Any]
+    file_hash: str
+    seconds: float
+
+    def generate(self, seed: int, options: dict[str, Any]) -> list[tuple[Split, Problem]]:
+        return generate(self.kind, seed, options)
+
+    def build(self, splits: dict[Split, list[Problem]], dropped: dict[str, int]) -> Task:
+        task = self.kind(splits, dropped)
+        task.identity, task.file_hash = self.identity, self.file_hash
+        return task
+
+
+def load_class(source: str, seconds: float) -> Custom:
+    """The class at `file.py:Name` or `module:Name`, as its files are now."""
     place, _, name = source.rpartition(":")
     if not place:
         raise UserError(
             f"task.custom must look like tasks.py:MyTask or package.module:MyTask, not {source!r}"
         )
+    _forget_last_load()
     try:
         module = (
             _from_file(Path(place).expanduser()) if place.endswith(".py") else importlib.import_module(place)
         )
     except (OSError, ImportError, SyntaxError) as error:
         raise UserError(f"task.custom: can't import {place} ({error})") from None
-    if not (inspect.isclass(found := getattr(module, name, None)) and issubclass(found, Task)):
+    if not (inspect.isclass(kind := getattr(module, name, None)) and issubclass(kind, Task)):
         raise UserError(f"task.custom: {place} has no subclass of stepwiser_jax.Task named {name!r}")
-    return found, fingerprint(name, Path(inspect.getfile(found)).read_text("utf-8"))
+    imports = Imports(own_package=module.__name__.partition(".")[0])
+    tree = imports.read(Path(inspect.getfile(module)), module.__package__)
+    if not place.endswith(".py"):
+        imports.add(place)
+    _modules.update(imports.files)
+    identity = {"custom": fingerprint(name, tree, imports.hashes)}
+    if issubclass(kind, Maths) or any(_MATHS.match(each) for each in imports.names):
+        identity |= Maths.identity
+    return Custom(kind, identity, fingerprint(name, Path(inspect.getfile(kind)).read_text("utf-8")), seconds)
+
+
+def _forget_last_load() -> None:
+    while _modules:
+        name, path = _modules.popitem()
+        while name not in ("", "__main__"):  # With its packages, which may have no file.
+            sys.modules.pop(name, None)
+            name = name.rpartition(".")[0]
+        with suppress(OSError):  # Bytecode is trusted if its source has the same size and second.
+            Path(importlib.util.cache_from_source(str(path))).unlink()
+    sys.path[:] = [folder for folder in sys.path if folder not in _folders]
+    _folders.clear()
+    importlib.invalidate_caches()
 
 
 def _from_file(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"stepwiser_task_{path.stem}", path)
-    assert spec
-    assert spec.loader
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    """Its folder comes first while it loads, as a script's does, and then last, to hide none of our libraries."""
+    module = ModuleType(f"stepwiser_task_{path.stem}")
+    module.__file__, folder = str(path.absolute()), str(path.resolve().parent)
+    code = compile(path.read_bytes(), module.__file__, "exec")
+    sys.modules[module.__name__] = module
+    if folder not in sys.path:
+        sys.path.append(folder)
+        _folders.append(folder)
+    sys.path.insert(0, folder)
+    before = set(sys.modules)
+    try:
+        exec(code, vars(module))
+    finally:
+        sys.path.remove(folder)
+        for name in sys.modules.keys() - before:  # Also after a failure, which an edit may then mend.
+            if (file := getattr(sys.modules[name], "__file__", None)) and Path(file).parent == Path(folder):
+                _modules[name] = Path(file)
     return module
 
 

@@ -2,6 +2,7 @@
 
 import re
 from fractions import Fraction
+from typing import Any
 
 from stepwiser_jax.method.verdicts import BOX, last_box
 from stepwiser_jax.tasks.pool import WorkerPool
@@ -13,6 +14,9 @@ _PLAIN = re.compile(r"-?(\d{1,100}|[1-9]\d{0,2}(,\d{3}){1,30})(\.\d{0,100})?", r
 
 
 class Maths(Task):
+    identity: Any = {"maths": 2}  # noqa: RUF012
+    """Raise it when any grade changes."""
+
     def __init__(
         self, splits: dict[Split, list[Problem]], dropped: dict[str, int], seconds: float = CHECK_SECONDS
     ) -> None:

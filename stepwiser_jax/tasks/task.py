@@ -53,7 +53,9 @@ class Task:
     """Problems and their answer checker. To add your own, name a subclass in `task.custom`."""
 
     identity: Any = None
-    """What results depend on beside the problems, as JSON."""
+    """All that grades and labels rest on beside the problems, as JSON."""
+    file_hash: str | None = None
+    """A hash of a custom task's name and file, by which runs of format 1 know it."""
     dropped_rows: Sequence[dict[str, Any]] = ()
     """The rows of `task.data` that were left out, each with its place and the reason."""
 

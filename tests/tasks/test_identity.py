@@ -1,0 +1,89 @@
+import sys
+
+import pytest
+
+from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.hashing import fingerprint
+from stepwiser_jax.tasks.custom import load_class
+from stepwiser_jax.tasks.maths import Maths
+
+FILES = {
+    "mine.py": """
+import json, pydantic
+import near
+from stepwiser_jax import Task
+
+class Mine(Task):
+    def value(self):
+        from rules.deep import late
+        return near.VALUE, late.VALUE, f"{1:>{2}}"
+""",
+    "near.py": "import importlib\nVALUE = importlib.import_module('far').VALUE\n",
+    "far.py": "VALUE = 1\n",
+    "rules/__init__.py": "UNREAD = 1\n",
+    "rules/deep/late.py": "from ..base import VALUE\n",
+    "rules/base.py": "VALUE = 1\n",
+    "unused.py": "VALUE = 1\n",
+}
+
+
+def load(folder, **changes):
+    for name, text in (FILES | changes).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return load_class(f"{folder}/mine.py:Mine", 5).build({}, {})
+
+
+@pytest.mark.parametrize(
+    ("name", "values"), [("far.py", (2, 1)), ("rules/base.py", (1, 2)), ("rules/__init__.py", (1, 1))]
+)
+def test_an_edit_to_an_imported_module_is_run_and_changes_the_identity(tmp_path, name, values):
+    before = load(tmp_path)
+    assert before.value()[:2] == (1, 1)
+    after = load(tmp_path, **{name: FILES[name].replace("1", "2")})
+    assert after.value()[:2] == values
+    assert after.identity != before.identity
+    assert after.file_hash == before.file_hash == fingerprint("Mine", FILES["mine.py"])
+
+
+def test_comments_layout_docstrings_paths_and_unused_files_do_not_count(tmp_path):
+    reworded = '"""A task."""\n' + FILES["mine.py"].replace("(self):", "( self ):  # Why.\n        'Doc.'")
+    changes = {"mine.py": reworded, "far.py": "VALUE = (\n    1\n)", "unused.py": "VALUE = 2"}
+    assert load(tmp_path / "a").identity == load(tmp_path / "b", **changes).identity
+
+
+def test_the_identity_is_the_same_in_every_version_of_python(tmp_path):
+    assert load(tmp_path, **{"mine.py": FILES["mine.py"].replace(", pydantic", "")}).identity == {
+        "custom": "b6892ce3637d68e1"
+    }
+
+
+def test_an_installed_distribution_counts_by_its_version(tmp_path, monkeypatch):
+    before = load(tmp_path).identity
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "0.1")
+    assert load(tmp_path).identity != before
+
+
+def test_a_task_named_by_its_module_sees_edits_too(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    found = []
+    for value in (1, 2):
+        (tmp_path / "limit.py").write_text(f"VALUE = {value}")
+        (tmp_path / "named.py").write_text(
+            "from limit import VALUE\nfrom stepwiser_jax import Task\nclass Mine(Task):\n    value = VALUE"
+        )
+        found.append(load_class("named:Mine", 5))
+    assert [each.kind.value for each in found] == [1, 2]
+    assert found[0].identity != found[1].identity
+
+
+def test_a_neighbour_that_was_mended_after_a_failure_is_read_again(tmp_path):
+    with pytest.raises(UserError, match="MISSING"):
+        load(tmp_path, **{"mine.py": "from far import MISSING"})
+    assert load(tmp_path, **{"far.py": "VALUE = 3\n"}).value()[0] == 3
+    assert sys.path[-1] == str(tmp_path)
+
+
+def test_a_subclass_of_maths_counts_its_version(tmp_path):
+    text = "from stepwiser_jax.tasks.maths import Maths\nclass Mine(Maths): pass"
+    assert load(tmp_path, **{"mine.py": text}).identity["maths"] == Maths.identity["maths"]
