@@ -16,7 +16,7 @@ class ScriptedSampler:
             logprob,
             newest_first,
         )
-        self.arch = types.SimpleNamespace(context=context)
+        self.arch, self.room = types.SimpleNamespace(context=context), context
         self.requests = []
 
     def forget(self):

@@ -19,8 +19,15 @@ def serving(answer):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            seen.append({"path": self.path, "key": self.headers["Authorization"], **body})
-            status, text, *headers = answer(body["messages"][0]["content"])
+            seen.append(
+                {
+                    "path": self.path,
+                    "key": self.headers["Authorization"],
+                    "headers": str(self.headers),
+                    **body,
+                }
+            )
+            status, text, *headers = answer(body["messages"][-1]["content"])
             with suppress(ConnectionError):
                 self.send_response(status)
                 for name, value in dict([("Content-Length", len(text.encode())), *headers]).items():

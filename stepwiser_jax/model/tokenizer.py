@@ -4,7 +4,7 @@ import functools
 import json
 import re
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,11 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from stepwiser_jax.method.chunks import CLOSE, OPEN
 from stepwiser_jax.runtime.errors import UserError
 
-_PLACEHOLDER, _REPLY = "\U0010fffdcontent\U0010fffd", "\U0010fffdreply\U0010fffd"
+Messages = Sequence[Mapping[str, str]]
+"""The turns of a chat, each with a `role` and a `content`."""
+
+_SLOT = "\U0010fffd{}\U0010fffd"
+"""Stands for the text of that number while the chat template is applied."""
 # Some chat templates print today's date, or open a thinking block. Prompts must not change from day to day.
 _TEMPLATE_VARIABLES = {"date_string": "26 Jul 2024", "enable_thinking": False}
 
@@ -73,25 +77,31 @@ class Tokenizer:
 
     def prompt(self, text: str) -> list[int]:
         """Ids of a chat in which the user has said `text` and the model is about to reply."""
-        if not self._control_pattern.search(text):
-            return self._full.encode(self._chat(text), add_special_tokens=False).ids
-        return self._fill(self._chat(_PLACEHOLDER), text)
+        return self.chat(_turns(text))
+
+    def chat(self, messages: Messages) -> list[int]:
+        """Ids of a chat in which the model is about to reply."""
+        texts = [message["content"] for message in messages]
+        if not any(map(self._control_pattern.search, texts)):
+            return self._full.encode(self._render(messages), add_special_tokens=False).ids
+        slots = [{**message, "content": _SLOT.format(at)} for at, message in enumerate(messages)]
+        return self._fill(self._render(slots), texts)
 
     def follow_up(self, text: str) -> list[int]:
         """Ids that end the model's reply, have the user say `text`, and open the next reply."""
-        return self._fill(self._between_replies, text)
+        return self._fill(self._between_replies, [text])
 
     @functools.cached_property
     def _between_replies(self) -> str:
-        return self._chat("?", _REPLY, _PLACEHOLDER).partition(_REPLY)[2]
+        return self._render(_turns("?", _SLOT, _SLOT.format(0))).partition(_SLOT)[2]
 
-    def _fill(self, frame: str, text: str) -> list[int]:
+    def _fill(self, frame: str, texts: Sequence[str]) -> list[int]:
         ids: list[int] = []
         for part in self._control_pattern.split(frame):
             ids += (
                 [self._controls[part]]
                 if part in self._controls
-                else self.encode(part.replace(_PLACEHOLDER, text))
+                else self.encode(re.sub(_SLOT.format(r"(\d+)"), lambda slot: texts[int(slot[1])], part))
             )
         return ids
 
@@ -102,20 +112,21 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return b"".join(self.pieces(ids)).decode(errors="replace")
 
-    def _chat(self, *texts: str) -> str:
-        """The user and the model take turns."""
-        turns = [
-            {"role": "assistant" if at % 2 else "user", "content": text} for at, text in enumerate(texts)
-        ]
+    def _render(self, messages: Messages) -> str:
+        opens_reply = messages[-1]["role"] != "assistant"
         return self._wrapped.apply_chat_template(
-            turns, tokenize=False, add_generation_prompt=len(turns) % 2 == 1, **_TEMPLATE_VARIABLES
+            list(messages), tokenize=False, add_generation_prompt=opens_reply, **_TEMPLATE_VARIABLES
         )
 
     def _end_of_turn(self) -> int:
-        closing = self._control_pattern.search(self._chat("?", _PLACEHOLDER).partition(_PLACEHOLDER)[2])
+        closing = self._control_pattern.search(self._render(_turns("?", _SLOT)).partition(_SLOT)[2])
         if not closing and self._wrapped.eos_token_id is None:
             raise UserError("the model's tokenizer has no token that ends a turn")
         return self._controls[closing[0]] if closing else self._wrapped.eos_token_id
+
+
+def _turns(*texts: str) -> Messages:
+    return [{"role": "assistant" if at % 2 else "user", "content": text} for at, text in enumerate(texts)]
 
 
 def _is_control(token: dict[str, Any]) -> bool:

@@ -24,11 +24,12 @@ from stepwiser_jax.runtime.chips import CHIPS
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.mesh import host_mesh, make_mesh, replicas
 from stepwiser_jax.sampling.cache import paged_trial
+from stepwiser_jax.sampling.chat import open_chat
+from stepwiser_jax.sampling.devices import Devices
 from stepwiser_jax.sampling.requests import Request, Sampling
 from stepwiser_jax.sampling.sampler import Sampler
 from stepwiser_jax.stages.evaluate import load_items
 from stepwiser_jax.stages.reuse import find_model
-from stepwiser_jax.stages.teacher import remote_teacher
 from stepwiser_jax.store.folders import Folder
 from stepwiser_jax.store.runs import borrow
 from stepwiser_jax.tasks.maths import Maths
@@ -103,7 +104,7 @@ class _Trials:
         if not teacher.url:
             find_model(teacher.model, self._mesh)
             return f"{teacher.model} is at hand, and the mesh divides it"
-        remote_teacher(teacher)
+        open_chat(teacher, None, Devices(self._mesh), self._config.seed)
         return f"{teacher.model} answers at {teacher.url}"
 
     def model(self) -> str:

@@ -103,6 +103,8 @@ class Sampler:
         self._pages, self._longest = config.pages, config.longest(model.arch.context)
         self._kernel = paged_kernel(config.attention, self._spread, self._mesh, config.page_size, self._dtype)
         self._cache = empty_cache(self._spread, self._mesh, self._pages, config.page_size, self._dtype)
+        self.room = min(model.arch.context, config.cache_tokens - 2 * config.page_size)
+        """The most tokens of a prompt with its rollout that both the model and the cache hold."""
         self._busy = False
         self.set_weights(model.weights)
 

@@ -12,12 +12,14 @@ from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.progress import log, progress
+from stepwiser_jax.sampling.chat import Chat, LocalChat, open_chat
+from stepwiser_jax.sampling.devices import Devices
 from stepwiser_jax.sampling.requests import Sampling
 from stepwiser_jax.search.policy import Policy
 from stepwiser_jax.stages.context import Context
 from stepwiser_jax.stages.rollouts import respond
 from stepwiser_jax.stages.segment import SegmentConfig, summarise
-from stepwiser_jax.stages.teacher import Teacher, TeacherConfig, local_teacher, remote_teacher
+from stepwiser_jax.stages.teacher import TeacherConfig
 from stepwiser_jax.stages.trial import Trial
 from stepwiser_jax.store.files import Row
 from stepwiser_jax.store.folders import Folder
@@ -36,10 +38,10 @@ def run(
     """`local` loads the teacher, if it is not behind an endpoint."""
     asking = config.teacher
     assert asking
-    remote = None if local else remote_teacher(asking)
+    remote = None if local else open_chat(asking, None, Devices(context.mesh), context.seed)
     before = _respond(config, context, Policy(context.serve(base()), context.prompts.base), folder)
     # Only now, so that the two models are never on the devices together.
-    teacher = local_teacher(asking, local(), context) if local else remote
+    teacher = LocalChat(asking, context.serve(local()), context.seed) if local else remote
     assert teacher
     template = getattr(context.prompts, asking.template_name)
     sources = {name.replace("responses", "solutions"): name for name in folder.names("responses")}
@@ -89,7 +91,7 @@ def _respond(config: SegmentConfig, context: Context, base: Policy, folder: Fold
     return trial.run(base, folder, "compared", find_paragraphs)
 
 
-def _segment(config: TeacherConfig, teacher: Teacher, template: str, problems: list[Row]) -> list[Row]:
+def _segment(config: TeacherConfig, teacher: Chat, template: str, problems: list[Row]) -> list[Row]:
     """A row for each kept response. It has no chunks if every attempt failed."""
     rows: dict[Key, Row] = {
         (row["id"], index): {
@@ -104,7 +106,9 @@ def _segment(config: TeacherConfig, teacher: Teacher, template: str, problems: l
         prompts = {
             (*k, attempt): teacher_prompt(template, rows[k]["problem"], rows[k]["response"]) for k in pending
         }
-        answers += (latest := teacher(prompts))
+        answers += (
+            latest := teacher.reply({k: [{"role": "user", "content": p}] for k, p in prompts.items()})
+        )
         for row, answer in zip(map(rows.__getitem__, pending), latest, strict=True):
             row["chunks"] = (not answer.fault and config.read(row["response"], answer.text)) or []
             row["attempts"].append(answer.fault or ("valid" if row["chunks"] else "invalid"))

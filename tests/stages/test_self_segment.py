@@ -1,15 +1,11 @@
 import json
 import re
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 from etils import epath
 
-from stepwiser_jax.sampling.sampler import SamplerConfig
-from stepwiser_jax.stages.teacher import TeacherConfig, local_teacher
 from tests.processes import SMALL, rows, summary
-from tests.scripted import ScriptedSampler
 from tests.server import completion, serving
 from tests.tiny import torch_model
 
@@ -87,18 +83,3 @@ def test_a_wrong_key_shows_before_any_sampling(run, tmp_path):
         status, _, err = run(url)
     assert (status, "STEPWISER_TEACHER_KEY" in err) == (2, True)
     assert not list(tmp_path.rglob("*.parquet"))
-
-
-def test_a_local_teacher_answers_in_order_and_names_what_is_not_whole(tiny):
-    tokenizer = tiny.tokenizer
-    replies = {"whole": "1", "cut": "1" * 20, "empty": "", "long": "never asked"}
-    sampler = ScriptedSampler(
-        tokenizer,
-        lambda request, _: [*tokenizer.encode(replies[request.id[0]]), tokenizer.end_id],
-        newest_first=True,
-    )
-    context = SimpleNamespace(seed=0, sampler=SamplerConfig(), serve=lambda _: sampler)
-    teacher = local_teacher(TeacherConfig(model="m", max_tokens=8), tiny, context)
-    answers = teacher({(name,): "1" * (200 if name == "long" else 1) for name in replies})
-    assert [answer.fault for answer in answers] == [None, "cut_off", "empty", "refused"]
-    assert answers[0] == ("1", None, 3, 2)

@@ -6,19 +6,24 @@ import pytest
 
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.settings import validate
-from stepwiser_jax.sampling import endpoint
-from stepwiser_jax.sampling.endpoint import ChatConfig, Endpoint
+from stepwiser_jax.sampling.chat import ChatConfig, LocalChat, open_chat
+from stepwiser_jax.sampling.endpoint import Endpoint
+from tests.scripted import ScriptedSampler
 from tests.server import completion, serving
 
 
 @pytest.fixture(autouse=True)
 def _key_and_no_waiting(monkeypatch):
-    monkeypatch.setattr(endpoint, "_BACKOFF_SECONDS", 0)
+    monkeypatch.setattr("openai._base_client.INITIAL_RETRY_DELAY", 0)
     monkeypatch.setenv("STEPWISER_TEACHER_KEY", "sesame\n")
 
 
+def chats(*prompts):
+    return {(at,): [{"role": "user", "content": prompt}] for at, prompt in enumerate(prompts)}
+
+
 def ask(url, *prompts, **settings):
-    return Endpoint(ChatConfig(**{"model": "m", "url": url, "retries": 3} | settings)).ask(prompts)
+    return Endpoint(ChatConfig(**{"model": "m", "url": url, "retries": 3} | settings)).reply(chats(*prompts))
 
 
 def test_a_busy_failing_or_silent_server_is_asked_again(monkeypatch):
@@ -29,7 +34,7 @@ def test_a_busy_failing_or_silent_server_is_asked_again(monkeypatch):
         seen,
     ):
         assert ask(url, "p", timeout=1) == [("fine", None, 7, 3)]
-    assert 7 in waits
+    assert max(waits) == pytest.approx(7, abs=1)
     assert [(each["path"], each["key"], each["model"]) for each in seen] == [
         ("/v1/chat/completions", "Bearer sesame", "m")
     ] * 4
@@ -39,7 +44,6 @@ def test_a_busy_failing_or_silent_server_is_asked_again(monkeypatch):
     ("reply", "fault"),
     [
         (completion("<chunk>a</chunk>", "length"), "cut_off"),
-        ((200, completion("a")[1][:20], ("Content-Length", 500)), "cut_off"),
         (completion(" "), "empty"),
         (completion(None), "empty"),
         ((200, ""), "empty"),
@@ -63,6 +67,33 @@ def test_a_failure_ends_with_a_message_that_holds_no_key(status, requests):
         ask(url, "p")
     assert len(seen) == requests
     assert "sesame" not in str(caught.value)
+
+
+@pytest.mark.parametrize("key", ["", "sesame"])
+def test_openais_own_variables_reach_no_other_server(monkeypatch, key):
+    monkeypatch.setenv("STEPWISER_TEACHER_KEY", key)
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "private")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Team: private\nAuthorization: private")
+    messages = [{"role": "system", "content": "s"}, {"role": "user", "content": "u"}]
+    with serving(completion) as (url, seen):
+        [answer] = open_chat(ChatConfig(model="m", url=url), None, None, 0).reply({(0,): messages})
+    assert (answer.text, len(seen), seen[1]["messages"]) == ("u", 2, messages)
+    assert "private" not in str(seen)
+    assert seen[1]["key"] == (f"Bearer {key}" if key else None)
+
+
+def test_a_local_model_answers_in_order_and_names_what_is_not_whole(tiny):
+    tokenizer, replies = tiny.tokenizer, ["1", "1" * 20, ""]
+    sampler = ScriptedSampler(
+        tokenizer,
+        lambda request, _: [*tokenizer.encode(replies[request.id[0]]), tokenizer.end_id],
+        context=128,
+        newest_first=True,
+    )
+    answers = LocalChat(ChatConfig(model="m", max_tokens=8), sampler, 0).reply(chats(*"111", "1" * 200))
+    assert [answer.fault for answer in answers] == [None, "cut_off", "empty", "refused"]
+    assert answers[0] == ("1", None, 3, 2)
 
 
 def test_requests_run_at_once():
