@@ -7,12 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
 
-from stepwiser_jax.data.answers import MANGLED, answer_text, read_answer
+from stepwiser_jax.data.answers import MANGLED
 from stepwiser_jax.data.cleaning import Cleaner
-from stepwiser_jax.data.fields import RESPONSE
 from stepwiser_jax.data.problems import read_problem_ids, read_problems
-from stepwiser_jax.data.records import Record
-from stepwiser_jax.data.sources import read_source
+from stepwiser_jax.data.solutions import Solution, read_solutions
 from stepwiser_jax.method.chunks import untag
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.progress import log
@@ -44,33 +42,23 @@ def data(file: str, fields: list[tuple[str, str]], exclude: list[str], dropped: 
 
 
 def grade(file: str, fields: list[tuple[str, str]], seconds: float) -> None:
-    rows = (_gradable(record, index) for index, record in enumerate(read_source(file, dict(fields))))
+    rows = read_solutions(file, dict(fields), needs=("answer",))
     statuses: Counter[str] = Counter()
     with closing(Maths({}, {}, seconds)) as task, ThreadPoolExecutor(WORKERS) as checkers:
 
-        def check(row: tuple[Any, str, str, bool]) -> dict[str, Any]:
-            key, answer, response, truncated = row
-            if not answer or MANGLED in answer:
-                return {"id": key, "correct": None, "extracted": None, "status": "no_reference"}
-            found = task.grade(answer, response, truncated)
-            return {"id": key, "correct": found.correct, "extracted": found.extracted, "status": found.status}
+        def check(row: Solution) -> dict[str, Any]:
+            if not row.answer or MANGLED in row.answer:
+                return {"id": row.id, "correct": None, "extracted": None, "status": "no_reference"}
+            found = task.grade(row.answer, untag(row.text), row.truncated)
+            return {
+                "id": row.id,
+                "correct": found.correct,
+                "extracted": found.extracted,
+                "status": found.status,
+            }
 
         while batch := list(itertools.islice(rows, _BATCH)):
             for result in checkers.map(check, batch):
                 statuses[result["status"]] += 1
                 print(json.dumps(result, default=str))
     log.info(f"graded {statuses.total()} rows: {dict(statuses)}")
-
-
-def _gradable(record: Record, index: int) -> tuple[Any, str, str, bool]:
-    if (response := record.fields[name := record.need(RESPONSE)]) is None:
-        log.warning(f"{record.place}: the response is blank, and counts as no answer")
-    text = (
-        ""
-        if response is None
-        else answer_text(record, name)
-        if type(response) in (int, float)
-        else record.text(name)
-    )
-    truncated = record.value("truncated") in (True, 1) or record.fields.get("finish_reason") == "length"
-    return record.id(index), read_answer(record), untag(text), truncated

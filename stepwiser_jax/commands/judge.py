@@ -28,9 +28,9 @@ from stepwiser_jax.store.runs import borrow, is_run
 
 
 def judge(judge: str, file: str, paths: bool, fields: list[tuple[str, str]], **asking: Any) -> None:
-    for row in judge_rows(judge, read_solutions(file, dict(fields)), stop_at_error=False, **asking):
+    for row in judge_rows(judge, list(read_solutions(file, dict(fields))), stop_at_error=False, **asking):
         if paths:
-            row["path"] = None if row["status"] == "too_long" else scores_of(row)
+            row["path"] = scores_of(row) if row["status"] in ("ok", "unparsable") else None
         print(json.dumps(row, default=str), flush=True)
 
 
@@ -115,5 +115,7 @@ def judge_rows(
     )
     with progress("judge", len(solutions), "solution") as advance:
         for each, judgment in zip(solutions, judgments, strict=True):
-            yield {"id": each.id, **judgment}
+            yield {"id": each.id, **judgment} | (
+                {"status": each.fault, "first_error": None} if each.fault else {}
+            )
             advance(1)

@@ -5,7 +5,6 @@ import unicodedata
 from decimal import Decimal
 from typing import Any
 
-from stepwiser_jax.data.fields import ANSWER
 from stepwiser_jax.data.records import Record, clean
 from stepwiser_jax.data.table_rows import Cell, SemicolonCell
 from stepwiser_jax.method.verdicts import last_box
@@ -23,11 +22,6 @@ _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3}|(\.\d{3})+(,\d+)?)", re.ASCII)
 _ACCOUNTING = re.compile(r"\([\d.]+\)|[\d.]+-", re.ASCII)
 
 
-def read_answer(record: Record) -> str:
-    """Of a row that must have one. Empty if it is blank."""
-    return split_answer(answer_text(record, record.need(ANSWER)))[1]
-
-
 def answer_text(record: Record, name: str) -> str:
     value = record.fields[name]
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
@@ -35,10 +29,13 @@ def answer_text(record: Record, name: str) -> str:
         value = _from_text(record, value)
     if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal | None):
         raise record.error(f"the answer must be text or a number, not {value!r:.40}")
-    if isinstance(value, float | Decimal):  # LaTeX would read 1e-07 as a product with Euler's number.
-        number = Decimal(str(value))
-        return re.sub(r"\.0*$", "", f"{number:f}") if number.is_finite() else ""
-    return "" if value is None else str(value)
+    return value or "" if isinstance(value, str | None) else number_text(value)
+
+
+def number_text(value: int | float | Decimal) -> str:
+    """With no exponent: LaTeX would read 1e-07 as a product with Euler's number."""
+    number = Decimal(str(value))
+    return re.sub(r"\.0*$", "", f"{number:f}") if number.is_finite() else ""
 
 
 def split_answer(text: str) -> tuple[str | None, str]:

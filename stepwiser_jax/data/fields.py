@@ -11,6 +11,10 @@ class Field(NamedTuple):
     others: tuple[str, ...] = ()
     """With none of the usual ones, a row must have exactly one of these."""
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.usual + self.others
+
 
 ID = Field(("id", "unique_id", "idx"))
 PROBLEM = Field(
@@ -21,27 +25,27 @@ ANSWER = Field(
     ("ground_truth", "gt", "gold", "target", "expected_answer", "reference", "correct_answer"),
 )
 SOLUTION = Field(("solution",), ("response", "completion", "output", "generation"))
-RESPONSE = Field(("response",), ("completion", "output", "generation", "prediction", "solution"))
+_WRITTEN = ("response", "completion", "output", "generation", "prediction")
+RESPONSE = Field(
+    ("response", "responses"),
+    (
+        *(name + plural for name in _WRITTEN[1:] for plural in ("", "s")),
+        *(
+            f"{writer}_{name}{plural}"
+            for writer in ("model", "generated", "predicted", "llm")
+            for name in (*_WRITTEN, "solution", "text")
+            for plural in ("", "s")
+        ),
+    ),
+)
 CHAT = Field(("messages", "conversations"))
+CUT_OFF = ("truncated", "finish_reason", "finish_reasons", "stop_reason")
 
 KNOWN = {
-    *(
-        name
-        for field in (ID, PROBLEM, ANSWER, SOLUTION, RESPONSE, CHAT)
-        for name in (*field.usual, *field.others)
-    ),
-    *(
-        "body",
-        "steps",
-        "label",
-        "subset",
-        "final_answer_correct",
-        "first_error",
-        "step_scores",
-        "completions",
-        "labels",
-    ),
-    *("truncated", "finish_reason", "status"),
+    *(name for field in (ID, PROBLEM, ANSWER, SOLUTION, RESPONSE, CHAT) for name in field.names),
+    *CUT_OFF,
+    *("body", "steps", "label", "labels", "subset", "final_answer_correct"),
+    *("first_error", "step_scores", "status"),
 }
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from stepwiser_jax.data.answers import answer_in, answer_text, only_box, split_answer
+from stepwiser_jax.data.chats import read_chat
 from stepwiser_jax.data.fields import ANSWER, CHAT, ID, PROBLEM, SOLUTION
 from stepwiser_jax.data.rated import read_rated
 from stepwiser_jax.data.records import Record, Renames
@@ -11,8 +12,6 @@ from stepwiser_jax.data.sources import read_splits
 from stepwiser_jax.method.verdicts import BOX, last_box
 from stepwiser_jax.runtime.progress import warn_once
 from stepwiser_jax.tasks.task import Problem, Split, problem_id
-
-_ROLES = {"user": "problem", "human": "problem", "assistant": "solution", "gpt": "solution"}
 
 
 class Posed(NamedTuple):
@@ -72,6 +71,13 @@ def problem_text(record: Record) -> str:
     return "" if record.fields[name] is None else record.text(name)
 
 
+def reference(record: Record, gold: bool) -> str:
+    """The answer of a flattened row; empty if it has none. With `gold`, its `solution` may give it."""
+    if name := _answer_name(record) if gold else record.name_of(ANSWER):
+        return split_answer(answer_text(record, name))[1]
+    return answer_in(record.text("solution"))[1] if gold and record.fields.get("solution") else ""
+
+
 def flatten(record: Record) -> Record:
     """Gives a row of SVAMP, PRM800K, ProcessBench or a chat the fields that a plain one has."""
     fields = record.fields
@@ -98,16 +104,9 @@ def flatten(record: Record) -> Record:
 
 
 def _from_chat(record: Record, turns: Any) -> dict[str, Any]:
-    """System turns are left out."""
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        raise record.error(f"a chat must be a list of turns, each with a role and content, not {turns!r:.60}")
-    found: dict[str, Any] = {}
-    for turn in turns:
-        if name := _ROLES.get(str(turn.get("role", turn.get("from"))).lower()):
-            found |= (
-                {"several_turns": True} if name in found else {name: turn.get("content", turn.get("value"))}
-            )
-    return {"problem": None, **found}
+    chat = read_chat(record, turns)
+    found = {"problem": chat.question} | ({} if chat.reply is None else {"solution": chat.reply})
+    return found | ({"several_turns": True} if chat.several_turns else {})
 
 
 def _warn_of_rivals(record: Record, renames: Renames) -> None:

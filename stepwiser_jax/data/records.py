@@ -59,6 +59,9 @@ class Record:
             return int(whole[1]) if whole else key
         return int(key) if isinstance(key, float) and key.is_integer() else key
 
+    def has(self, field: Field) -> bool:
+        return not self.fields.keys().isdisjoint(field.names)
+
     def name_of(self, field: Field) -> str | None:
         if name := next((name for name in field.usual if name in self.fields), None):
             return name
@@ -103,6 +106,15 @@ class Record:
             with contextlib.suppress(ValueError, RecursionError):
                 return json.loads(value if word.startswith(("[", "{")) else word or "null", strict=False)
         return value
+
+    def listed(self, name: str) -> list[Any] | None:
+        """The field, if it is a list. A table's cell holds one only of texts or objects: `[0, 1]` is an interval."""
+        if not isinstance(value := self.fields.get(name), Cell):
+            return value if isinstance(value, list) else None
+        value = self.value(name)
+        return (
+            value if isinstance(value, list) and all(isinstance(each, str | dict) for each in value) else None
+        )
 
     def _at(self, path: str) -> Any:
         if (
@@ -183,6 +195,4 @@ def _plain_names(columns: tuple[str, ...]) -> list[str]:
 
 
 def _advice(ours: str, theirs: str) -> str:
-    return (
-        f"Rename it to {ours}, or give data, grade or judge --field {ours}={theirs}, or a config task.fields."
-    )
+    return f"Rename it to {ours}, or give a command --field {ours}={theirs}, or a config task.fields."

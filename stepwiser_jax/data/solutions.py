@@ -1,15 +1,25 @@
-"""Reads solutions to judge, and ProcessBench items."""
+"""Reads solutions. Every command that grades, judges or labels a row reads it here."""
 
+import itertools
 from collections import Counter
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal
 
-from stepwiser_jax.data.fields import PROBLEM, SOLUTION
+from stepwiser_jax.data.fields import ANSWER, PROBLEM, RESPONSE
 from stepwiser_jax.data.limits import STEPS
-from stepwiser_jax.data.problems import flatten, problem_text
-from stepwiser_jax.data.records import Record, Renames, clean
-from stepwiser_jax.data.sources import read_named, read_source
+from stepwiser_jax.data.problems import flatten, problem_text, reference
+from stepwiser_jax.data.records import Record, Renames
+from stepwiser_jax.data.responses import Response, has_response, read_responses
+from stepwiser_jax.data.sources import read_named
 from stepwiser_jax.method.chunks import split_steps
+from stepwiser_jax.runtime.errors import UserError
+
+Fault = Literal["empty", "no_problem", "several_turns", "too_many_steps"]
+Needs = Collection[Literal["problem", "answer"]]
+
+_LOOK_AHEAD = 100
+"""A field that none of this many first rows has is missing from the file, and not just from a row."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +27,20 @@ class Solution:
     id: Any
     problem: str
     steps: list[str]
+    _: KW_ONLY
+    text: str = ""
+    """The whole response; by default, the steps with blank lines between them."""
+    answer: str | None = None
+    """The reference."""
+    truncated: bool = False
+    fields: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """The row as read. Of a list of responses, it keeps only this one."""
+    fault: Fault | None = None
+    """Why it can't be judged or labelled. It then has no steps."""
+
+    def __post_init__(self) -> None:
+        if not self.text:
+            object.__setattr__(self, "text", "\n\n".join(self.steps))
 
 
 @dataclass(frozen=True)
@@ -27,65 +51,138 @@ class Item(Solution):
     label: int
     """The index of the first wrong step, or -1."""
     final_answer_correct: bool | None
+    alias: str | None = field(default=None, compare=False)
+    """For a row with no id, another by which predictions may name it: its file's name and its place there."""
 
     @property
     def step_labels(self) -> list[bool]:
         """Whether each step is right, as far as that is known: up to and including the first error."""
         return [True] * len(self.steps) if self.label < 0 else [True] * self.label + [False]
 
-
-def read_solutions(source: str, renames: Renames | None = None) -> list[Solution]:
-    return [read_solution(record, index) for index, record in enumerate(read_source(source, renames))]
-
-
-def read_solution(record: Record, index: int) -> Solution:
-    """Its id is the row's, or else `index`."""
-    flat = flatten(record)
-    if flat.fields[flat.need(PROBLEM)] is None or "several_turns" in flat.fields:
-        raise record.error("the problem is missing, or is a chat of several turns")
-    return Solution(record.id(index), problem_text(flat), _steps(flat))
+    def identity(self) -> tuple[Any, ...]:
+        """What a score rests on. Stored fingerprints hold it."""
+        return self.id, self.problem, self.steps, self.subset, self.label, self.final_answer_correct
 
 
-def solution_text(record: Record, solution: Solution) -> str:
-    """As the row has it; or its steps, with blank lines between them."""
-    flat = flatten(record)
-    return flat.text(flat.need(SOLUTION)) if flat.value("steps") is None else "\n\n".join(solution.steps)
+# Until fingerprints take `identity()`, `dataclasses.astuple` must give the same.
+Item.__dataclass_fields__ = {
+    name: Item.__dataclass_fields__[name]
+    for name in ("id", "problem", "steps", "subset", "label", "final_answer_correct")
+}
 
 
-def read_items(source: str) -> list[Item]:
-    """A row's subset is its `subset` field, or else the name of its file."""
+def by_id(items: Collection[Item]) -> dict[str, Item]:
+    """Each item under every id that a prediction may give it."""
+    return {item.alias: item for item in items if item.alias} | {item.id: item for item in items}
+
+
+def read_solutions(
+    source: str, renames: Renames | None = None, needs: Needs = ("problem",)
+) -> Iterator[Solution]:
+    """One for each response of each row. Its id is the row's, or else the row's place from 0; `ID/0`, `ID/1`
+    and so on tell a row's several responses apart.
+
+    A file that lacks what the caller `needs`, or has it in a form that can't be read, is refused.
+    """
+    return (solution for _, _, solutions in _read(source, renames or {}, needs) for solution in solutions)
+
+
+def read_items(source: str, renames: Renames | None = None) -> list[Item]:
+    """A row's subset is its `subset` field, or else the name of its file.
+
+    An item that can't be judged is refused, since a score without it would not be the benchmark's.
+    """
     items: dict[str, Item] = {}
     rows: Counter[str] = Counter()
-    for name, record in read_named(source):
-        solution, label = read_solution(record, 0), record.value("label")
+    for name, record, (solution, *others) in _read(source, renames or {}, ("problem",)):
+        if solution.fault or others:
+            raise record.error(f"is no item of a benchmark: {solution.fault or 'it has several responses'}")
+        label = record.value("label")
         if type(label) not in (int, float) or label not in range(-1, len(solution.steps)):
             raise record.error(
                 f"label must be -1 or the index of one of the {len(solution.steps)} steps, not {label!r:.40}"
             )
         if (correct := record.value("final_answer_correct")) not in (None, True, False):
             raise record.error(f"final_answer_correct must be true or false, not {correct!r:.40}")
-        if (key := str(record.id(f"{name}-{rows[name]}"))) in items:
+        if (key := str(solution.id)) in items:
             raise record.error(f"the id {key!r} is used twice")
-        rows[name] += 1
-        subset = str(record.fields.get("subset") or name).strip()
         items[key] = Item(
             key,
             solution.problem,
             solution.steps,
-            subset,
+            str(record.fields.get("subset") or name).strip(),
             int(label),
             None if correct is None else bool(correct),
+            f"{name}-{rows[name]}" if record.id(None) is None else None,
         )
+        rows[name] += 1
     return list(items.values())
 
 
-def _steps(record: Record) -> list[str]:
-    if (steps := record.value("steps")) is None:
-        if not (name := record.name_of(SOLUTION)):
-            raise record.lacks("steps", "solution")
-        steps = [] if record.fields[name] is None else split_steps(record.text(name))
-    if not isinstance(steps, list) or not steps or not all(isinstance(step, str) for step in steps):
-        raise record.error(f'needs a JSON list of one or more steps, such as ["a", "b"], not {steps!r:.40}')
+def _read(source: str, renames: Renames, needs: Needs) -> Iterator[tuple[str, Record, list[Solution]]]:
+    rows = _having(read_named(source, renames), has_response, "steps", "response", "solution")
+    if "problem" in needs:
+        rows = _having(rows, lambda row: flatten(row).name_of(PROBLEM), *PROBLEM.usual)
+    if "answer" in needs:
+        rows = _having(rows, lambda row: flatten(row).has(ANSWER) or _answer(row, renames, ()), *ANSWER.usual)
+    gold = False  # Once a row has a response beside its `solution`, a row without one has lost it.
+    for index, (name, row) in enumerate(rows):
+        gold = gold or ("solution" in row.fields and row.has(RESPONSE))
+        flat = _unless_needed(flatten, row, "problem" in needs) or row
+        problem = _unless_needed(problem_text, flat, "problem" in needs and flat.has(PROBLEM)) or ""
+        answer, responses = _answer(row, renames, needs), read_responses(row, flat, renames, gold)
+        solutions = []
+        for at, response in enumerate(responses):
+            key = f"{row.id(index)}/{at}" if len(responses) > 1 else row.id(index)
+            steps = split_steps(response.text) if response.steps is None else response.steps
+            fault = _fault(problem, steps, response, flat)
+            own_id = {"id": key} if len(responses) > 1 else {}
+            solutions.append(
+                Solution(
+                    key,
+                    problem,
+                    [] if fault else steps,
+                    text=response.text,
+                    answer=answer,
+                    truncated=response.truncated,
+                    fields={**row.fields, **response.fields, **own_id},
+                    fault=fault,
+                )
+            )
+        yield name, row, solutions
+
+
+def _fault(problem: str, steps: list[str], response: Response, flat: Record) -> Fault | None:
+    if response.several_turns or "several_turns" in flat.fields:
+        return "several_turns"
+    if not any(map(str.strip, steps)):
+        return "empty"
     if len(steps) > STEPS:
-        raise record.error(f"has {len(steps)} steps, and a solution may have at most {STEPS}")
-    return [clean(step) for step in steps]
+        return "too_many_steps"
+    return None if problem.strip() else "no_problem"
+
+
+def _answer(row: Record, renames: Renames, needs: Needs) -> str | None:
+    gold = row.has(RESPONSE) and "solution" not in renames
+    return _unless_needed(lambda row: reference(flatten(row), gold), row, "answer" in needs) or None
+
+
+def _unless_needed(read: Callable[[Record], Any], row: Record, needed: bool) -> Any:
+    """A field that a command doesn't use can't end it."""
+    try:
+        return read(row)
+    except UserError:
+        if needed:
+            raise
+        return None
+
+
+def _having(
+    rows: Iterator[tuple[str, Record]], has: Callable[[Record], Any], *names: str
+) -> Iterator[tuple[str, Record]]:
+    first = []
+    for name, row in itertools.islice(rows, _LOOK_AHEAD):
+        first.append((name, row))
+        if has(row):
+            return itertools.chain(first, rows)
+    raise first[0][1].lacks(*names)

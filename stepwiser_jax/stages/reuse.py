@@ -86,14 +86,14 @@ def problems_seen(source: str) -> set[str]:
 
 def given_solutions(source: str, task: Task) -> Given:
     usable = {problem.id for split in ("train", "validation") for problem in task.splits[split]}
-    solutions, given = read_solutions(source), defaultdict(list)
+    solutions, given = list(read_solutions(source)), defaultdict(list)
     for solution in solutions:
-        if (key := problem_id(solution.problem)) in usable:
+        if (key := problem_id(solution.problem)) in usable and not solution.fault:
             given[key].append(solution.steps)
     if not given:
         raise UserError(f"no row of {source} poses one of the task's training or validation problems")
     if others := len(solutions) - sum(map(len, given.values())):
         log.warning(
-            f"{others} rows of {source} pose a test problem or one that the task lacks, and are skipped"
+            f"{others} rows of {source} are skipped: unusable, or of a test problem or one that the task lacks"
         )
     return dict(given)

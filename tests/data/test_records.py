@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from stepwiser_jax.data import json_rows as json_reader
 from stepwiser_jax.data.cleaning import Cleaner
-from stepwiser_jax.data.limits import NESTING, ROW_CHARACTERS, STEPS
+from stepwiser_jax.data.limits import NESTING, ROW_CHARACTERS
 from stepwiser_jax.data.predictions import read_predictions
 from stepwiser_jax.data.problems import read_problems
 from stepwiser_jax.data.records import read_records
@@ -113,11 +113,6 @@ def test_a_cell_is_no_header_and_no_number_unless_it_must_be(saved):
     ]
 
 
-def test_items_are_named_by_id_alone(saved):
-    items = [{"idx": 0, "problem": "p", "steps": ["a"], "label": 0}] * 2
-    assert [item.id for item in read_items(saved("items.json", json.dumps(items)))] == ["items-0", "items-1"]
-
-
 def test_a_benchmark_and_its_predictions_read_alike_from_a_table(saved):
     items = [
         {
@@ -168,11 +163,6 @@ BAD = {
 def test_a_bad_file_is_refused_with_its_place_and_cause(saved, name):
     with pytest.raises(UserError, match=BAD[name][1]):
         list(read_problems(saved(name, BAD[name][0])))
-
-
-def test_a_solution_of_too_many_steps_is_refused(saved):
-    with pytest.raises(UserError, match=f"at most {STEPS}"):
-        read_solutions(saved("steps.json", json.dumps({"problem": "p", "solution": "step\n" * (STEPS + 1)})))
 
 
 @given(st.lists(JSON, max_size=4), st.integers(1, 40), st.sampled_from([None, 1]), st.booleans())

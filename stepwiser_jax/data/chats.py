@@ -1,0 +1,43 @@
+"""Reads chats: lists of turns, as OpenAI, TRL and ShareGPT write them."""
+
+from typing import Any, NamedTuple
+
+from stepwiser_jax.data.records import Record
+
+
+class Chat(NamedTuple):
+    """The last turn of each side. System turns are left out."""
+
+    question: Any
+    reply: Any
+    several_turns: bool
+
+
+def is_chat(value: Any) -> bool:
+    return isinstance(value, list) and any(_role(turn) for turn in value)
+
+
+def read_chat(record: Record, turns: Any) -> Chat:
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        raise record.error(f"a chat must be a list of turns, each with a role and content, not {turns!r:.60}")
+    questions, replies = (
+        [content(turn) for turn in turns if _role(turn) in roles]
+        for roles in (("user", "human"), ("assistant", "gpt", "model"))
+    )
+    return Chat([None, *questions][-1], [None, *replies][-1], max(len(questions), len(replies)) > 1)
+
+
+def content(value: Any) -> Any:
+    """The text of a turn, or of one of a server's choices. Anything else comes back as it is."""
+    if isinstance(value, dict):
+        name = next((name for name in ("content", "value", "text", "message") if name in value), None)
+        return content(value[name]) if name else value
+    if isinstance(value, list) and all(
+        isinstance(part, dict) and type(part.get("text")) is str for part in value
+    ):
+        return "".join(part["text"] for part in value)
+    return value
+
+
+def _role(turn: Any) -> str:
+    return str(turn.get("role", turn.get("from", ""))).lower() if isinstance(turn, dict) else ""
