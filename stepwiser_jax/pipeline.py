@@ -24,8 +24,6 @@ from stepwiser_jax.store.profile import profiling
 from stepwiser_jax.tasks.task import Task
 from stepwiser_jax.workflow import Workflow, lay_out
 
-_LEGACY = "not recorded"
-
 
 def run(config: Config) -> dict[str, Folder]:
     """Returns the folder of every stage that is finished for this config. All hosts call it together."""
@@ -37,7 +35,7 @@ def run(config: Config) -> dict[str, Folder]:
                 f"{stage}.mini_batch must give each of the {hosts.count()} hosts work: at least {least}"
             )
     known = (run_dir / "run.json").exists() and read_record(run_dir / "run.json")["stages"]
-    with pinning(run_dir) as save_pins, closing(_load_task(config, started=bool(known))) as task:
+    with pinning(run_dir) as save_pins, closing(_load_task(config)) as task:
         sizes = ", ".join(f"{len(problems)} {split}" for split, problems in task.splits.items())
         log.info(f"problems: {sizes}; dropped: {task.dropped or 'none'}")
         context = Context(config.seed, task, config.prompts, mesh, config.model.precision, config.sampler)
@@ -73,15 +71,15 @@ def _run_stage(profile: ProfileConfig, run_dir: epath.Path, folder: Folder, work
         folder.run(workflow[folder])
 
 
-def _load_task(config: Config, started: bool) -> Task:
-    """A run keeps to its first benchmark, and one from the first release to that release's cleaning.
+def _load_task(config: Config) -> Task:
+    """A run keeps to its first benchmark.
 
     Otherwise the training problems would change, and every stage would start again.
     """
 
     def benchmark(known: str | None) -> str:
-        if known is not None or started:
-            return _LEGACY if known is None else known
+        if known is not None:
+            return known
         if not (config.evaluate.data and (config.task.data or config.task.steps)):
             return ""
         try:
@@ -92,8 +90,7 @@ def _load_task(config: Config, started: bool) -> Task:
             log.warning(f"the problems of evaluate.data are not kept out of this run's training: {error}")
             return ""
 
-    ids = pinned("benchmark problems", benchmark)
-    return load_task(config.task, config.seed, () if ids == _LEGACY else ids.split(), legacy=ids == _LEGACY)
+    return load_task(config.task, config.seed, pinned("benchmark problems", benchmark).split())
 
 
 def _check(config: Config, workflow: Workflow, wanted: list[Folder]) -> None:

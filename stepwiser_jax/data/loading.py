@@ -8,7 +8,6 @@ import pydantic
 from pydantic import Field, PositiveFloat
 
 from stepwiser_jax.data.cleaning import Cleaner
-from stepwiser_jax.data.legacy import read_as_first_released
 from stepwiser_jax.data.problems import Posed, read_problem_ids, read_problems
 from stepwiser_jax.data.rated import read_rated
 from stepwiser_jax.data.sources import read_splits
@@ -68,11 +67,11 @@ class TaskConfig(Settings):
         return self
 
 
-def load_task(config: TaskConfig, seed: int, benchmark: Collection[str] = (), legacy: bool = False) -> Task:
-    """`benchmark` has the ids of more problems to exclude. `legacy` reads and cleans as the first release did."""
+def load_task(config: TaskConfig, seed: int, benchmark: Collection[str] = ()) -> Task:
+    """`benchmark` has the ids of more problems to exclude."""
     cleaner = Cleaner(
         needs_answers=not config.steps,
-        maths=bool(config.data) and not (config.custom or legacy),
+        maths=bool(config.data) and not config.custom,
         excluded=set(benchmark).union(*map(read_problem_ids, config.exclude)),
     )
     rows: list[dict[str, Any]] = []
@@ -93,8 +92,7 @@ def load_task(config: TaskConfig, seed: int, benchmark: Collection[str] = (), le
         return split_problems(kept, config), dict(cleaner.counts)
 
     task: Task
-    data, renames = config.data or "", config.fields.identity()
-    read = read_as_first_released(data) if legacy and data and not renames else read_problems(data, renames)
+    read = read_problems(config.data or "", config.fields.identity())
     if config.chains:
         task = Chains(*clean(Posed("train", problem) for problem in draw_problems(config.chains, seed)), seed)
     elif config.steps:

@@ -136,7 +136,7 @@ def test_no_order_or_copy_moves_a_test_problem_into_training(tmp_path):
     assert len(found[0].splits["train"]) + len(found[0].splits["validation"]) == 49
 
 
-def test_a_run_drops_its_benchmarks_problems_and_keeps_to_its_first_cleaning(command, tmp_path):
+def test_a_run_drops_its_benchmarks_problems_and_keeps_to_its_first_benchmark(command, tmp_path):
     rows = [
         {"problem": f"Problem {n}", "answer": 1.0, "solution": "Add.", "Body": "Unread."} for n in range(99)
     ]
@@ -156,10 +156,6 @@ def test_a_run_drops_its_benchmarks_problems_and_keeps_to_its_first_cleaning(com
     dropped = [json.loads(line) for line in (run_dir / "dropped.jsonl").read_text().splitlines()]
     assert [row["problem"] for row in dropped] == ["Problem 5", "Date"]
     assert segment() == first
-    (run_dir / "pins.json").write_text(json.dumps({"version": 1, "sources": {}, "software": []}))
-    assert (
-        segment() == "22210e1015399341"
-    )  # What the first release, which pinned no benchmark, made of these rows.
 
 
 @pytest.mark.parametrize(
