@@ -17,8 +17,9 @@ import numpy as np
 from stepwiser_jax.data.solutions import read_items
 from stepwiser_jax.method.chunks import find_chunks, tag
 from stepwiser_jax.method.prompts import Prompts, policy_prompt
-from stepwiser_jax.model.decoder import cast, linear
+from stepwiser_jax.model.decoder import cast
 from stepwiser_jax.model.tokenizer import Tokenizer
+from stepwiser_jax.ops.linear import linear
 from stepwiser_jax.sampling.requests import Request, Sampling
 from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
 

@@ -5,7 +5,7 @@ import stepwiser_jax
 
 ORDER = (
     "main arguments commands api pipeline workflow planning config stages report search judging "
-    "sampling training model data tasks method store runtime"
+    "sampling training model ops data tasks method store runtime"
 )
 
 

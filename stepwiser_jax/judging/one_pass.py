@@ -19,11 +19,12 @@ from stepwiser_jax.method.chunks import CLOSE, OPEN, escape
 from stepwiser_jax.method.prompts import policy_prompt
 from stepwiser_jax.method.verdicts import Rating
 from stepwiser_jax.model.architecture import Architecture, Weights, multiplied_parameters
-from stepwiser_jax.model.attention import packed_attention, packed_kernel
-from stepwiser_jax.model.decoder import Decoder, linear
+from stepwiser_jax.model.decoder import Decoder
 from stepwiser_jax.model.heads import spread
-from stepwiser_jax.model.kernels import Attention, Kernel
 from stepwiser_jax.model.model import Model, Precision, compute_dtype
+from stepwiser_jax.ops.kernels import Attention, Kernel
+from stepwiser_jax.ops.linear import linear
+from stepwiser_jax.ops.packed import packed_attention, packed_kernel
 from stepwiser_jax.runtime import meter
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.mesh import BATCH, host_mesh, replicas

@@ -19,13 +19,10 @@ from stepwiser_jax.model.architecture import (
     shardings,
 )
 from stepwiser_jax.model.heads import spread, spread_weights
+from stepwiser_jax.ops.kernels import Attend
+from stepwiser_jax.ops.linear import embed, linear
+from stepwiser_jax.ops.rotary import cos_sin, rotate
 from stepwiser_jax.runtime.mesh import BATCH
-
-Attend = Callable[[Array, Array, Array, Any], tuple[Array, Any]]
-"""(scaled queries [B, T, KV, G, D], keys and values [B, T, KV, D], a layer's cache) -> (output, cache)."""
-
-_FEW_ROWS = 128
-"""XLA's CPU kernel repacks its right operand on every call. Up to this many rows, that had better be `x`."""
 
 
 def cast(weights: Weights, dtype: str) -> Weights:
@@ -33,40 +30,8 @@ def cast(weights: Weights, dtype: str) -> Weights:
     return {name: weight.astype(dtype) if weight.ndim > 1 else weight for name, weight in weights.items()}
 
 
-def project(subscripts: str, x: Array, weight: Array) -> Array:
-    # A float32 result keeps the residual stream exact, and a bfloat16 one is far slower on CPU.
-    # Unless told otherwise, TPUs and GPUs round float32 operands.
-    precision = "highest" if weight.dtype == jnp.float32 else None
-    return jnp.einsum(
-        subscripts, x.astype(weight.dtype), weight, precision=precision, preferred_element_type=jnp.float32
-    )
-
-
-def linear(x: Array, weight: Array) -> Array:
-    """[..., inputs] times [outputs..., inputs], as one plain matrix product: others transpose the weight."""
-    rows, matrix = x.reshape(-1, x.shape[-1]), weight.reshape(-1, x.shape[-1])
-
-    def rows_first() -> Array:
-        return project("ri,oi->ro", rows, matrix)
-
-    def weight_first() -> Array:
-        if matrix.dtype == jnp.bfloat16:  # With `x` in columns, this kernel is several times slower.
-            return jax.lax.optimization_barrier(project("oi,ri->or", matrix, rows.astype(matrix.dtype))).T
-        columns = jax.lax.optimization_barrier(rows.astype(matrix.dtype).T)
-        return jax.lax.optimization_barrier(project("oi,ir->or", matrix, columns)).T
-
-    few = len(rows) <= _FEW_ROWS
-    result = jax.lax.platform_dependent(cpu=weight_first, default=rows_first) if few else rows_first()
-    return result.reshape(*x.shape[:-1], *weight.shape[:-1])
-
-
 def rms_norm(x: Array, scale: Array, epsilon: float) -> Array:
     return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * scale
-
-
-def rotate(x: Array, cos: Array, sin: Array) -> Array:
-    first, second = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 
 class Layer(nnx.Module):
@@ -118,19 +83,13 @@ class Decoder(nnx.Module):
         remat: bool = False,
     ) -> tuple[Array, list[Any]]:
         """Hidden states [B, T, H] of `tokens` [B, T], and each layer's updated cache. `remat` takes no caches."""
-        angles = positions[:, :, None, None, None] * rope_frequencies(self.arch)
-        # In a loop of one turn, or XLA fuses the sines into every layer and computes them for every head.
-        turn = jax.lax.while_loop(
-            lambda turn: turn[0].max() > 1.5,
-            lambda _: (jnp.cos(angles), jnp.sin(angles)),
-            (jnp.full_like(angles, 2), angles),
-        )
+        turn = cos_sin(positions[:, :, None, None, None] * rope_frequencies(self.arch))
 
         @jax.jit  # Traced once for all layers.
         def apply(layer: Layer, x: Array, cache: Any) -> tuple[Array, Any]:
             return layer(jax.lax.with_sharding_constraint(x, self.by_row), turn, cache, attend)
 
-        x, updated = self._embed(tokens), []
+        x, updated = embed(self.embedding[...], tokens, self.mesh), []
         if remat:
             x = self._scan(lambda layer, x: apply(layer, x, None)[0], x)
         else:
@@ -138,13 +97,6 @@ class Decoder(nnx.Module):
                 x, cache = apply(layer, x, cache)
                 updated.append(cache)
         return rms_norm(x, self.final_norm[...], self.arch.norm_epsilon), updated
-
-    def _embed(self, tokens: Array) -> Array:
-        table = self.embedding[...]
-        if table.dtype == jnp.bfloat16 and self.mesh.devices.flat[0].platform == "cpu":
-            # Tied to the tokens, or XLA converts the whole table to float32 ahead of a decoding loop.
-            table, tokens = jax.lax.optimization_barrier((table, tokens))
-        return table[tokens].astype(jnp.float32)
 
     def _scan(self, apply: Callable[[Layer, Array], Array], x: Array) -> Array:
         """Keeps only each layer's input for the backward pass, split over all the devices.

@@ -13,17 +13,17 @@ from etils import epath
 
 from stepwiser_jax.config import Config
 from stepwiser_jax.data.loading import load_task
-from stepwiser_jax.model.attention import packed_trial
 from stepwiser_jax.model.checkpoints import Checkpoints, load_model
 from stepwiser_jax.model.heads import spread
-from stepwiser_jax.model.kernels import kernel_fault, native_kernel
 from stepwiser_jax.model.model import Model, compute_dtype
+from stepwiser_jax.ops.kernels import kernel_fault, native_kernel
+from stepwiser_jax.ops.packed import packed_trial
+from stepwiser_jax.ops.paged.cache import paged_trial
 from stepwiser_jax.planning.forecast import Speeds
 from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.chips import CHIPS
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.mesh import host_mesh, make_mesh, replicas
-from stepwiser_jax.sampling.cache import paged_trial
 from stepwiser_jax.sampling.chat import open_chat
 from stepwiser_jax.sampling.devices import Devices
 from stepwiser_jax.sampling.requests import Request, Sampling

@@ -14,13 +14,13 @@ from stepwiser_jax.config import Config
 from stepwiser_jax.judging.one_pass import batch_shape, class_probabilities
 from stepwiser_jax.model.architecture import SAMPLING, TRAINING, Architecture, abstract_weights
 from stepwiser_jax.model.heads import spread
-from stepwiser_jax.model.kernels import Attention, Kernel, wanted_kernel
 from stepwiser_jax.model.model import compute_dtype
+from stepwiser_jax.ops.kernels import Attention, Kernel, wanted_kernel
+from stepwiser_jax.ops.paged.cache import abstract_cache
 from stepwiser_jax.planning.shapes import Shapes
 from stepwiser_jax.runtime.mesh import BATCH, host_mesh, replicas
 from stepwiser_jax.runtime.progress import log
 from stepwiser_jax.sampling import batches, steps
-from stepwiser_jax.sampling.cache import abstract_cache
 from stepwiser_jax.sampling.draw import Rule
 from stepwiser_jax.sampling.weights import gather_program
 from stepwiser_jax.training.grpo import GrpoConfig

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from stepwiser_jax.ops.paged.reads import NOWHERE, Reads
 from stepwiser_jax.sampling.pages import Page
-from stepwiser_jax.sampling.reads import NOWHERE, Reads
 from stepwiser_jax.sampling.scheduler import Row, share_trunks
 from stepwiser_jax.sampling.steps import DecodeBatch, PrefillBatch
 

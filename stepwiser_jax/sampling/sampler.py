@@ -12,8 +12,9 @@ from pydantic import Field, PositiveInt
 
 from stepwiser_jax.model.architecture import Weights, multiplied_parameters
 from stepwiser_jax.model.heads import spread
-from stepwiser_jax.model.kernels import Attention
 from stepwiser_jax.model.model import Model, Precision, compute_dtype
+from stepwiser_jax.ops.kernels import Attention
+from stepwiser_jax.ops.paged.cache import empty_cache, paged_kernel
 from stepwiser_jax.runtime import meter
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
@@ -21,7 +22,6 @@ from stepwiser_jax.runtime.mesh import BATCH, host_mesh, replicas
 from stepwiser_jax.runtime.settings import Settings
 from stepwiser_jax.sampling import steps
 from stepwiser_jax.sampling.batches import bucket, copy_batch, decode_batch, prefill_batch
-from stepwiser_jax.sampling.cache import empty_cache, paged_kernel
 from stepwiser_jax.sampling.dispatch import Dispatcher
 from stepwiser_jax.sampling.draw import Rule
 from stepwiser_jax.sampling.requests import Request, Rollout, Sampling, Stop

@@ -10,11 +10,11 @@ from jax.sharding import Mesh
 
 from stepwiser_jax.model.architecture import Architecture, Weights
 from stepwiser_jax.model.decoder import Decoder
-from stepwiser_jax.model.kernels import Kernel
+from stepwiser_jax.ops.kernels import Kernel
+from stepwiser_jax.ops.paged.cache import copy_pages, paged_attention
+from stepwiser_jax.ops.paged.reads import NOWHERE, LayerCache, Reads
 from stepwiser_jax.runtime.mesh import replicas
-from stepwiser_jax.sampling.cache import copy_pages, paged_attention
 from stepwiser_jax.sampling.draw import Rule, draw
-from stepwiser_jax.sampling.reads import NOWHERE, LayerCache, Reads
 
 copy = jax.jit(copy_pages, static_argnames="mesh", donate_argnames="cache")
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from stepwiser_jax.model.attention import packed_attention
 from stepwiser_jax.model.decoder import Decoder
-from stepwiser_jax.model.kernels import Kernel
+from stepwiser_jax.ops.kernels import Kernel
+from stepwiser_jax.ops.packed import packed_attention
 from stepwiser_jax.training.packing import Batch
 
 LOGITS_AT_ONCE = 2**22

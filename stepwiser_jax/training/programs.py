@@ -11,7 +11,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from stepwiser_jax.model.architecture import TRAINING, Architecture, Weights, abstract_weights, shardings
 from stepwiser_jax.model.decoder import Decoder
-from stepwiser_jax.model.kernels import Attention, Kernel
+from stepwiser_jax.ops.kernels import Attention, Kernel
 from stepwiser_jax.runtime.mesh import BATCH
 from stepwiser_jax.runtime.settings import SPEED_ONLY, Settings
 from stepwiser_jax.training.lora import LoraConfig, initial_adapters, merge

@@ -8,8 +8,10 @@ import pytest
 import torch
 import transformers
 
-from stepwiser_jax.model import attention, huggingface
-from stepwiser_jax.model.decoder import Decoder, cast, linear
+from stepwiser_jax.model import huggingface
+from stepwiser_jax.model.decoder import Decoder, cast
+from stepwiser_jax.ops import packed
+from stepwiser_jax.ops.linear import linear
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.sampling.requests import Request, Sampling
 from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
@@ -49,11 +51,11 @@ def test_logits_match_transformers(family, changes, tmp_path, mesh):
 
 
 def test_long_rows_are_attended_to_in_blocks_with_the_same_result(tiny, mesh, monkeypatch):
-    monkeypatch.setattr(attention, "QUERY_BLOCK", 16)
+    monkeypatch.setattr(packed, "QUERY_BLOCK", 16)
     tokens = np.random.default_rng(0).integers(0, 300, (1, 40))
     decoder = Decoder(tiny.arch, tiny.weights, mesh)
     hidden, _ = decoder(
-        tokens, jnp.arange(40)[None], attention.packed_attention(mesh, "plain", jnp.full((1, 40), 40))
+        tokens, jnp.arange(40)[None], packed.packed_attention(mesh, "plain", jnp.full((1, 40), 40))
     )
     np.testing.assert_allclose(
         decoder.logits(hidden), plain_logits(tiny.arch, mesh, tiny.weights, tokens), atol=1e-5

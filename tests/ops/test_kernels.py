@@ -12,9 +12,9 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.experimental.pallas import tpu as pltpu
 
-from stepwiser_jax.model import kernels
-from stepwiser_jax.model.attention import packed_trial
-from stepwiser_jax.sampling.cache import paged_trial
+from stepwiser_jax.ops import kernels
+from stepwiser_jax.ops.packed import packed_trial
+from stepwiser_jax.ops.paged.cache import paged_trial
 from stepwiser_jax.sampling.requests import Request, Sampling
 from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
 

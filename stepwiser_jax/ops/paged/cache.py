@@ -11,18 +11,16 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from stepwiser_jax.model.architecture import Architecture
-from stepwiser_jax.model.decoder import Attend
-from stepwiser_jax.model.kernels import Attention, Kernel, choose_kernel
+from stepwiser_jax.ops.kernels import Attend, Attention, AttentionShape, Kernel, choose_kernel
+from stepwiser_jax.ops.paged.blocks import read_cudnn, read_plain
+from stepwiser_jax.ops.paged.pallas import read_pallas
+from stepwiser_jax.ops.paged.reads import NOWHERE, LayerCache, Reads, Softmax
 from stepwiser_jax.runtime.mesh import BATCH, HEADS, replicas
-from stepwiser_jax.sampling.blocks import read_cudnn, read_plain
-from stepwiser_jax.sampling.pallas import read_pallas
-from stepwiser_jax.sampling.reads import NOWHERE, LayerCache, Reads, Softmax
 
 _PAGES, _ROWS = P("tensor", BATCH), P(BATCH)
 
 
-def abstract_cache(arch: Architecture, mesh: Mesh, pages: int, page_size: int, dtype: str) -> Any:
+def abstract_cache(arch: AttentionShape, mesh: Mesh, pages: int, page_size: int, dtype: str) -> Any:
     if dtype == "bfloat16" and mesh.devices.flat[0].platform == "cpu":
         dtype = "uint16"  # The same bits. To write one bfloat16, XLA would convert the whole pool and back.
     shape = (arch.kv_heads, replicas(mesh) * pages, page_size, arch.head_size)
@@ -30,7 +28,7 @@ def abstract_cache(arch: Architecture, mesh: Mesh, pages: int, page_size: int, d
     return [(pool, pool)] * arch.layers
 
 
-def empty_cache(arch: Architecture, mesh: Mesh, pages: int, page_size: int, dtype: str) -> list[LayerCache]:
+def empty_cache(arch: AttentionShape, mesh: Mesh, pages: int, page_size: int, dtype: str) -> list[LayerCache]:
     pools = abstract_cache(arch, mesh, pages, page_size, dtype)
     return jax.tree.map(lambda pool: jnp.zeros(pool.shape, pool.dtype, device=pool.sharding), pools)
 
@@ -77,12 +75,14 @@ def paged_attention(
 
 
 @functools.cache
-def paged_kernel(attention: Attention, arch: Architecture, mesh: Mesh, page_size: int, dtype: str) -> Kernel:
+def paged_kernel(
+    attention: Attention, arch: AttentionShape, mesh: Mesh, page_size: int, dtype: str
+) -> Kernel:
     trial = functools.partial(paged_trial, arch, mesh, page_size, dtype)
     return choose_kernel(attention, mesh, arch.head_size, dtype, trial)
 
 
-def paged_trial(arch: Architecture, mesh: Mesh, page_size: int, dtype: str, kernel: Kernel) -> list[Array]:
+def paged_trial(arch: AttentionShape, mesh: Mesh, page_size: int, dtype: str, kernel: Kernel) -> list[Array]:
     """The output for random queries that read random pages, in wide tiles and alone."""
     random, rows, pages = np.random.default_rng(0), 32, -(-600 // page_size)
     pool = (arch.kv_heads, replicas(mesh) * pages, page_size, arch.head_size)

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from stepwiser_jax.model.decoder import project
-from stepwiser_jax.sampling.reads import UNSEEN, LayerCache, Reads, Softmax, head_index
+from stepwiser_jax.ops.linear import project
+from stepwiser_jax.ops.paged.reads import UNSEEN, LayerCache, Reads, Softmax, head_index
 
 Blocks = Callable[[Array, Array, Array, Array], Softmax]
 """From queries [n, KV, width, G, D], keys and values [n, KV, S, D], and what is visible [n, width, S]."""

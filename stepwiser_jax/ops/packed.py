@@ -11,9 +11,8 @@ from jax.experimental.pallas.ops.tpu import splash_attention
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from stepwiser_jax.model.architecture import Architecture
-from stepwiser_jax.model.decoder import Attend, project
-from stepwiser_jax.model.kernels import Attention, Kernel, choose_kernel
+from stepwiser_jax.ops.kernels import Attend, Attention, AttentionShape, Kernel, choose_kernel
+from stepwiser_jax.ops.linear import project
 from stepwiser_jax.runtime.mesh import BATCH, HEADS, replicas
 
 QUERY_BLOCK = 1024
@@ -46,11 +45,11 @@ def packed_attention(mesh: Mesh, kernel: Kernel, reach: Array) -> Attend:
 
 
 @cache
-def packed_kernel(attention: Attention, arch: Architecture, mesh: Mesh, dtype: str) -> Kernel:
+def packed_kernel(attention: Attention, arch: AttentionShape, mesh: Mesh, dtype: str) -> Kernel:
     return choose_kernel(attention, mesh, arch.head_size, dtype, partial(packed_trial, arch, mesh, dtype))
 
 
-def packed_trial(arch: Architecture, mesh: Mesh, dtype: str, kernel: Kernel) -> list[Array]:
+def packed_trial(arch: AttentionShape, mesh: Mesh, dtype: str, kernel: Kernel) -> list[Array]:
     """The output and gradients for random rows, each a prompt with two replies and then another sequence."""
     random, rows = np.random.default_rng(0), replicas(mesh)
     reach = np.tile(np.repeat([200, 150, 200, 250], [100, 50, 50, 50]).astype(np.int32), (rows, 1))

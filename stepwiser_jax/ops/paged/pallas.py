@@ -9,7 +9,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from stepwiser_jax.sampling.reads import UNSEEN, LayerCache, Reads, Softmax, head_index
+from stepwiser_jax.ops.paged.reads import UNSEEN, LayerCache, Reads, Softmax, head_index
 
 _BLOCK_KEYS = 256
 

@@ -1,7 +1,7 @@
 """Chooses the attention kernel for a mesh."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal, Protocol
 
 import jax
 import numpy as np
@@ -10,12 +10,29 @@ from jax.sharding import Mesh
 
 from stepwiser_jax.runtime.progress import log
 
+Attend = Callable[[Array, Array, Array, Any], tuple[Array, Any]]
+"""(scaled queries [B, T, KV, G, D], keys and values [B, T, KV, D], a layer's cache) -> (output, cache)."""
+
 Kernel = Literal["plain", "pallas", "cudnn"]
 Attention = Literal["auto", "plain"]
 """`auto` is the platform's own kernel, where that can be used."""
 
 _TOLERANCE = 0.03
 """Relative. Rounding to bfloat16 stays well under it, and a wrong mask or head goes far over."""
+
+
+class AttentionShape(Protocol):
+    """The part of a model's architecture that attention needs."""
+
+    @property
+    def layers(self) -> int: ...
+    @property
+    def kv_heads(self) -> int: ...
+    @property
+    def group(self) -> int: ...
+    @property
+    def head_size(self) -> int: ...
+    def __hash__(self) -> int: ...
 
 
 def choose_kernel(

@@ -1,0 +1,1 @@
+"""Products and attention, with every platform's kernels and workarounds."""
