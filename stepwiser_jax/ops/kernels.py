@@ -36,11 +36,11 @@ class AttentionShape(Protocol):
 
 
 def choose_kernel(
-    attention: Attention, mesh: Mesh, head_size: int, dtype: str, trial: Callable[[Kernel], list[Array]]
+    attention: Attention, mesh: Mesh, head_size: int, dtype: str, probe: Callable[[Kernel], list[Array]]
 ) -> Kernel:
-    """The platform's kernel, if on these devices it gives what plain attention does in a small `trial`."""
+    """The platform's kernel, if on these devices it gives what plain attention does in a small `probe`."""
     kernel = wanted_kernel(attention, mesh, head_size, dtype)
-    if kernel != "plain" and (fault := kernel_fault(kernel, trial)):
+    if kernel != "plain" and (fault := kernel_fault(kernel, probe)):
         log.warning(f"the {kernel} attention kernel {fault}, so plain attention is used")
         return "plain"
     return kernel
@@ -50,10 +50,10 @@ def wanted_kernel(attention: Attention, mesh: Mesh, head_size: int, dtype: str) 
     return "plain" if attention == "plain" else native_kernel(mesh.devices.flat[0].platform, head_size, dtype)
 
 
-def kernel_fault(kernel: Kernel, trial: Callable[[Kernel], list[Array]]) -> str | None:
-    expected = jax.device_get(trial("plain"))
+def kernel_fault(kernel: Kernel, probe: Callable[[Kernel], list[Array]]) -> str | None:
+    expected = jax.device_get(probe("plain"))
     try:
-        error = np.max(list(map(_relative_error, jax.device_get(trial(kernel)), expected)))
+        error = np.max(list(map(_relative_error, jax.device_get(probe(kernel)), expected)))
     except Exception as failure:  # Each compiler and driver has errors of its own.
         return f"fails here ({type(failure).__name__}: {str(failure)[:300]})"
     return None if error < _TOLERANCE else f"differs from plain attention by {error:.0%}"

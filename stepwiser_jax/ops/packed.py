@@ -46,10 +46,10 @@ def packed_attention(mesh: Mesh, kernel: Kernel, reach: Array) -> Attend:
 
 @cache
 def packed_kernel(attention: Attention, arch: AttentionShape, mesh: Mesh, dtype: str) -> Kernel:
-    return choose_kernel(attention, mesh, arch.head_size, dtype, partial(packed_trial, arch, mesh, dtype))
+    return choose_kernel(attention, mesh, arch.head_size, dtype, partial(packed_probe, arch, mesh, dtype))
 
 
-def packed_trial(arch: AttentionShape, mesh: Mesh, dtype: str, kernel: Kernel) -> list[Array]:
+def packed_probe(arch: AttentionShape, mesh: Mesh, dtype: str, kernel: Kernel) -> list[Array]:
     """The output and gradients for random rows, each a prompt with two replies and then another sequence."""
     random, rows = np.random.default_rng(0), replicas(mesh)
     reach = np.tile(np.repeat([200, 150, 200, 250], [100, 50, 50, 50]).astype(np.int32), (rows, 1))

@@ -17,8 +17,8 @@ from stepwiser_jax.model.checkpoints import Checkpoints, load_model
 from stepwiser_jax.model.heads import spread
 from stepwiser_jax.model.model import Model, compute_dtype
 from stepwiser_jax.ops.kernels import kernel_fault, native_kernel
-from stepwiser_jax.ops.packed import packed_trial
-from stepwiser_jax.ops.paged.cache import paged_trial
+from stepwiser_jax.ops.packed import packed_probe
+from stepwiser_jax.ops.paged.cache import paged_probe
 from stepwiser_jax.planning.forecast import Speeds
 from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.chips import CHIPS
@@ -122,8 +122,8 @@ class _Trials:
             return "plain attention is the only one for this platform, precision and head size"
         page_size = self._config.sampler.page_size
         for use, trial, keys in (
-            ("training", functools.partial(packed_trial, arch, mesh, self._dtype), ("sft", "train_judge")),
-            ("sampling", functools.partial(paged_trial, arch, mesh, page_size, self._dtype), ("sampler",)),
+            ("training", functools.partial(packed_probe, arch, mesh, self._dtype), ("sft", "train_judge")),
+            ("sampling", functools.partial(paged_probe, arch, mesh, page_size, self._dtype), ("sampler",)),
         ):
             used = [
                 f"{key}.attention=plain" for key in keys if getattr(self._config, key).attention == "auto"

@@ -14,7 +14,7 @@ from ruamel.yaml import YAML
 from tests.processes import ROOT, finish, folder, free_address, wait_for
 
 ODD = 'prompts.policy=it\'s "$(touch hit)" `touch hit` \\ {{ problem }}'
-TPU = [ROOT / "launch/tpu.sh", "up", "trial", "--zone=somewhere", "--type=v5e-16", "--spot"]
+TPU = [ROOT / "launch/tpu.sh", "up", "judge", "--zone=somewhere", "--type=v5e-16", "--spot"]
 
 
 @pytest.fixture
@@ -96,7 +96,7 @@ def test_neither_a_slice_in_another_zone_nor_a_job_that_never_starts_goes_unnoti
 
 
 @pytest.mark.parametrize(
-    "words", [TPU, [ROOT / "launch/gke.sh", "trial", "--image=i", "--accelerator=a", "--topology=4x4"]]
+    "words", [TPU, [ROOT / "launch/gke.sh", "judge", "--image=i", "--accelerator=a", "--topology=4x4"]]
 )
 def test_a_local_run_dir_is_refused_before_any_machine_is_made(start, tmp_path, words):
     [status], [output] = finish([start(*words, "--config=demo", "--run-dir=runs/demo")])
@@ -117,7 +117,7 @@ def test_dry_runs_change_nothing_and_quote_their_arguments(start, tmp_path):
     printed = dry(ROOT / "launch/slurm.sh", "--nodes=2", "--gpus=8", run_dir=tmp_path / "run").splitlines()
     [submitted] = [shlex.split(line) for line in printed if " sbatch " in line]
     assert (submitted[1], submitted[-1]) == ("PYTHONSAFEPATH=1", ODD)
-    manifest = dry(ROOT / "launch/gke.sh", "trial", "--image=i", "--accelerator=a", "--topology=8x8")
+    manifest = dry(ROOT / "launch/gke.sh", "judge", "--image=i", "--accelerator=a", "--topology=8x8")
     job = YAML(typ="safe").load(manifest)["spec"]["replicatedJobs"][0]["template"]["spec"]
     assert job["completions"] == 16
     assert job["template"]["spec"]["containers"][0]["args"][-1] == ODD.replace("$", "$$")

@@ -13,14 +13,14 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.experimental.pallas import tpu as pltpu
 
 from stepwiser_jax.ops import kernels
-from stepwiser_jax.ops.packed import packed_trial
-from stepwiser_jax.ops.paged.cache import paged_trial
+from stepwiser_jax.ops.packed import packed_probe
+from stepwiser_jax.ops.paged.cache import paged_probe
 from stepwiser_jax.sampling.requests import Request, Sampling
 from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
 
-TRIALS = {
-    "packed": packed_trial,
-    "paged": lambda arch, mesh, dtype, kernel: paged_trial(arch, mesh, 16, dtype, kernel),
+PROBES = {
+    "packed": packed_probe,
+    "paged": lambda arch, mesh, dtype, kernel: paged_probe(arch, mesh, 16, dtype, kernel),
 }
 
 
@@ -48,9 +48,9 @@ def emulated(monkeypatch):
 
 
 @pytest.mark.parametrize("kernel", ["pallas", "cudnn"])
-@pytest.mark.parametrize("trial", TRIALS)
-def test_a_kernel_gives_what_plain_attention_does(tiny, mesh, emulated, trial, kernel):
-    run = partial(TRIALS[trial], dataclasses.replace(tiny.arch, head_size=128), mesh, "float32")
+@pytest.mark.parametrize("probe", PROBES)
+def test_a_kernel_gives_what_plain_attention_does(tiny, mesh, emulated, probe, kernel):
+    run = partial(PROBES[probe], dataclasses.replace(tiny.arch, head_size=128), mesh, "float32")
     for found, expected in zip(run(kernel), run("plain"), strict=True):
         assert np.std(expected) > 0.05
         np.testing.assert_allclose(found, expected, atol=1e-4, rtol=1e-4)
@@ -67,10 +67,10 @@ def test_the_sampler_draws_the_same_with_a_kernel(tiny, mesh, emulated, monkeypa
         np.testing.assert_allclose(found.logprobs, plain.logprobs, atol=1e-5)
 
 
-@pytest.mark.parametrize("trial", TRIALS)
-def test_rounding_to_bfloat16_passes_the_trial(tiny, mesh, emulated, monkeypatch, trial):
+@pytest.mark.parametrize("probe", PROBES)
+def test_rounding_to_bfloat16_passes_the_probe(tiny, mesh, emulated, monkeypatch, probe):
     monkeypatch.setattr(kernels, "native_kernel", lambda *_: "cudnn")
-    run = partial(TRIALS[trial], tiny.arch, mesh, "bfloat16")
+    run = partial(PROBES[probe], tiny.arch, mesh, "bfloat16")
     assert kernels.choose_kernel("auto", mesh, 8, "bfloat16", run) == "cudnn"
     assert kernels.choose_kernel("plain", mesh, 8, "bfloat16", run) == "plain"
 
@@ -80,19 +80,19 @@ def test_rounding_to_bfloat16_passes_the_trial(tiny, mesh, emulated, monkeypatch
     [(lambda x: x[::-1], "differs"), (lambda x: x * np.nan, "differs"), (lambda x: x[99], "IndexError")],
 )
 def test_a_kernel_that_is_wrong_or_fails_is_not_used(mesh, monkeypatch, caplog, fault, message):
-    def trial(kernel):
+    def probe(kernel):
         return [np.ones(3), np.arange(3.0) if kernel == "plain" else fault(np.arange(3.0))]
 
     monkeypatch.setattr(kernels, "native_kernel", lambda *_: "pallas")
     monkeypatch.setattr(kernels, "log", logging.getLogger("test"))
-    assert kernels.choose_kernel("auto", mesh, 128, "bfloat16", trial) == "plain"
+    assert kernels.choose_kernel("auto", mesh, 128, "bfloat16", probe) == "plain"
     assert message in caplog.text
 
 
-@pytest.mark.parametrize("trial", TRIALS)
-def test_the_real_cudnn_calls_lower_for_cuda(tiny, mesh, monkeypatch, trial):
+@pytest.mark.parametrize("probe", PROBES)
+def test_the_real_cudnn_calls_lower_for_cuda(tiny, mesh, monkeypatch, probe):
     """JAX's own checks of layouts, shapes and types run here. cuDNN itself does not."""
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91100)
-    run = partial(TRIALS[trial], dataclasses.replace(tiny.arch, head_size=128), mesh, "bfloat16", "cudnn")
+    run = partial(PROBES[probe], dataclasses.replace(tiny.arch, head_size=128), mesh, "bfloat16", "cudnn")
     text = jax.jit(run).trace().lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("__cudnn$fmha") == 2  # Forward and backward, or trunks and branches.

@@ -78,11 +78,11 @@ def paged_attention(
 def paged_kernel(
     attention: Attention, arch: AttentionShape, mesh: Mesh, page_size: int, dtype: str
 ) -> Kernel:
-    trial = functools.partial(paged_trial, arch, mesh, page_size, dtype)
-    return choose_kernel(attention, mesh, arch.head_size, dtype, trial)
+    probe = functools.partial(paged_probe, arch, mesh, page_size, dtype)
+    return choose_kernel(attention, mesh, arch.head_size, dtype, probe)
 
 
-def paged_trial(arch: AttentionShape, mesh: Mesh, page_size: int, dtype: str, kernel: Kernel) -> list[Array]:
+def paged_probe(arch: AttentionShape, mesh: Mesh, page_size: int, dtype: str, kernel: Kernel) -> list[Array]:
     """The output for random queries that read random pages, in wide tiles and alone."""
     random, rows, pages = np.random.default_rng(0), 32, -(-600 // page_size)
     pool = (arch.kv_heads, replicas(mesh) * pages, page_size, arch.head_size)
