@@ -17,20 +17,8 @@ from stepwiser_jax.runtime.progress import log
 _HEAD_BYTES = 2**20
 """The encoding is told from this much of the file."""
 _UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-_WINDOWS = [
-    "cp1252",
-    "cp1250",
-    "cp1251",
-    "cp1253",
-    "cp1254",
-    "cp1255",
-    "cp1256",
-    "cp874",
-    "cp932",
-    "cp949",
-    "gb18030",
-    "big5",
-]
+_WINDOWS = [f"cp{page}" for page in (1252, 1250, 1251, 1253, 1254, 1255, 1256, 874, 932, 949)]
+_ENCODINGS = [*_UNICODE, *_WINDOWS, "gb18030", "big5"]
 
 
 @contextmanager
@@ -54,10 +42,7 @@ def as_text(file: io.BufferedReader, path: epath.Path) -> Iterator[TextIO]:
     """Every kind of line end is read as \\n."""
     head = file.peek()
     encoding = (
-        chardet.detect(
-            head, include_encodings=_UNICODE + _WINDOWS, no_match_encoding="cp1252", max_bytes=_HEAD_BYTES
-        )["encoding"]
-        or "utf-8"
+        chardet.detect(head, include_encodings=_ENCODINGS, max_bytes=_HEAD_BYTES)["encoding"] or "utf-8"
     )
     if not encoding.lower().startswith("utf") and (
         word := re.search(r"\S{0,20}[^\0-\x7f]\S{0,20}", head.decode(encoding, "replace"))
