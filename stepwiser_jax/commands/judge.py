@@ -14,7 +14,7 @@ from stepwiser_jax.data.predictions import (
     save_predictions,
 )
 from stepwiser_jax.data.solutions import Solution, read_items, read_solutions
-from stepwiser_jax.judging.judge import judge_in_shards, scores_of, votes_fault
+from stepwiser_jax.judging.judge import judge_in_shards, scores_of
 from stepwiser_jax.judging.loading import find_judge, load_judge
 from stepwiser_jax.judging.scoring import compare_predictions, score
 from stepwiser_jax.report.text import describe_comparison, describe_scores
@@ -108,8 +108,10 @@ def judge_rows(
 ) -> Iterator[Row]:
     tune_process()
     judge = load_judge(find_judge(source), **changes)
-    if fault := votes_fault(judge.config, temperature, votes):
-        raise UserError(f"--votes: {fault}")
+    if votes > 1 and not (judge.samples and temperature):
+        raise UserError(
+            "--votes would all be the same: they need a generative judge, at a temperature above 0"
+        )
     judgments = judge_in_shards(
         judge, solutions, seed=seed, temperature=temperature, stop_at_error=stop_at_error, votes=votes
     )

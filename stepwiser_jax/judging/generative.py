@@ -3,10 +3,19 @@
 import bisect
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from stepwiser_jax.judging.interface import CLOSING_TOKENS, JudgeConfig, Key, Reply, Then
+from stepwiser_jax.judging.interface import (
+    CLOSING_TOKENS,
+    Decoding,
+    JudgeConfig,
+    Key,
+    Query,
+    Reply,
+    TokenReply,
+)
+from stepwiser_jax.judging.stepwise import StepQueue
 from stepwiser_jax.method.prompts import judge_prompt
 from stepwiser_jax.method.verdicts import BOX, VERDICTS, parse_verdict
 from stepwiser_jax.runtime.errors import UserError
@@ -14,8 +23,12 @@ from stepwiser_jax.sampling.requests import Request, Rollout, Sampling
 from stepwiser_jax.sampling.sampler import Sampler
 from stepwiser_jax.training.packing import Example
 
+Prompts = Mapping[Key, Sequence[int]]
+
 
 class GenerativeJudge:
+    samples = True
+
     def __init__(self, sampler: Sampler, template: str, config: JudgeConfig) -> None:
         self.sampler, self.template, self.config = sampler, template, config
         self.set_weights, self.forget = sampler.set_weights, sampler.forget
@@ -34,28 +47,42 @@ class GenerativeJudge:
     def prompt(self, problem: str, steps: Sequence[str]) -> list[int]:
         return self.sampler.tokenizer.prompt(judge_prompt(self.template, problem, steps))
 
-    def reply(
-        self, prompts: Mapping[Key, list[int]], seed: int, temperature: float, scores: bool = True
-    ) -> list[Reply]:
-        replies: dict[Key, Reply] = {}
+    def judge(self, queries: Sequence[Query], decoding: Decoding) -> Iterator[tuple[int, list[Reply]]]:
+        queue = StepQueue(queries, decoding, self._prompts)
+        for _ in self._stream(queue.start(), decoding.seed, decoding.temperature, queue.receive):
+            yield from queue.finished()
+        yield from queue.finished()
 
-        def keep(key: Key, reply: Reply) -> dict[Key, list[int]]:
+    def reply(self, prompts: Prompts, seed: int, temperature: float, scores: bool = True) -> list[TokenReply]:
+        replies: dict[Key, TokenReply] = {}
+
+        def keep(key: Key, reply: TokenReply) -> Prompts:
             replies[key] = reply
             return {}
 
-        self.converse(prompts, seed, temperature, keep, scores)
+        list(self._stream(prompts, seed, temperature, keep, scores))
         return [replies[key] for key in prompts]
 
-    def converse(
-        self, prompts: Mapping[Key, list[int]], seed: int, temperature: float, then: Then, scores: bool = True
-    ) -> None:
+    def _prompts(self, query: Query) -> list[tuple[int, ...]]:
+        prompts = [tuple(self.prompt(query.problem, query.steps[: at + 1])) for at in query.wanted]
+        return prompts if all(len(prompt) <= self.longest_prompt for prompt in prompts) else []
+
+    def _stream(
+        self,
+        prompts: Prompts,
+        seed: int,
+        temperature: float,
+        then: Callable[[Key, TokenReply], Prompts],
+        scores: bool = True,
+    ) -> Iterator[Rollout]:
+        """Hands each reply to `then` as it is ready, and replies to what that gives before anything else."""
         forced = self.config.force_verdict
         asked: dict[Key, list[int]] = {}
         # By the id of a verdict's request: the analysis, its lead, and the reply unless that is forced.
-        waiting: dict[Key, tuple[Rollout, tuple[list[int], list[int]], Reply | None]] = {}
+        waiting: dict[Key, tuple[Rollout, tuple[list[int], list[int]], TokenReply | None]] = {}
 
-        def ask(prompts: Mapping[Key, list[int]]) -> list[Request]:
-            asked.update(prompts)
+        def ask(prompts: Prompts) -> list[Request]:
+            asked.update({key: list(prompt) for key, prompt in prompts.items()})
             if forced and not self.config.analysis:
                 return [ask_verdict(Rollout(key, [], [], "length"), None) for key in prompts]
             return [
@@ -65,7 +92,7 @@ class GenerativeJudge:
                 for key, prompt in prompts.items()
             ]
 
-        def ask_verdict(analysis: Rollout, written: Reply | None) -> Request:
+        def ask_verdict(analysis: Rollout, written: TokenReply | None) -> Request:
             """One more token, limited to the two verdicts, gives the score."""
             key, (kept, added) = (*analysis.id, "verdict"), self._lead(analysis)
             waiting[key] = analysis, (kept, added), written
@@ -82,19 +109,19 @@ class GenerativeJudge:
             return ask(then(rollout.id, written))
 
         sampling = Sampling(seed, temperature, stop_text=BOX if forced else None, choices=self.choices)
-        for _ in self.sampler.stream(ask(prompts), sampling, follow):
-            pass
+        return self.sampler.stream(ask(prompts), sampling, follow)
 
-    def _as_written(self, prompt: list[int], rollout: Rollout) -> Reply:
+    def _as_written(self, prompt: list[int], rollout: Rollout) -> TokenReply:
         text = self.sampler.tokenizer.decode(rollout.tokens)
         well_formed = rollout.stop == "end" and (self.config.analysis or not _before_box(text))
         verdict = parse_verdict(text) if well_formed else None
         example = Example(prompt, rollout.tokens, sampled_logprobs=rollout.logprobs)
-        return Reply(verdict, None, text.strip() if verdict is None else _before_box(text), example)
+        analysis = text.strip() if verdict is None else _before_box(text)
+        return TokenReply(verdict, None, analysis, tokens=len(example.response), example=example)
 
     def _as_forced(
         self, prompt: list[int], rollout: Rollout, kept: list[int], added: list[int], draw: Rollout
-    ) -> Reply:
+    ) -> TokenReply:
         example = Example(
             prompt,
             kept + added + draw.tokens,
@@ -103,7 +130,8 @@ class GenerativeJudge:
             sampled_logprobs=rollout.logprobs[: len(kept)] + [0.0] * len(added) + draw.logprobs,
         )
         analysis = _before_box(self.sampler.tokenizer.decode(kept + added))
-        return Reply(draw.tokens[0] == self.choices[0], None, analysis, example)
+        verdict = draw.tokens[0] == self.choices[0]
+        return TokenReply(verdict, None, analysis, tokens=len(example.response), example=example)
 
     def _lead(self, rollout: Rollout) -> tuple[list[int], list[int]]:
         """What comes before the verdict token: the sampled tokens that can stay, and those to add to them."""

@@ -1,8 +1,8 @@
 """What every kind of judge offers, and the settings that choose one."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, Self
+from typing import Literal, NamedTuple, Protocol, Self
 
 import pydantic
 from pydantic import Field, PositiveInt
@@ -65,17 +65,40 @@ class JudgeConfig(Settings):
         return room - min(self.reply_tokens, room // 4)
 
 
+class Query(NamedTuple):
+    """A solution, or the start of one, to be judged."""
+
+    key: Key
+    """With the seed, it decides the random streams. No two queries of a call have the same."""
+    problem: str
+    steps: Sequence[str]
+    last_only: bool = False
+    """Whether only the last step is wanted, and the others are context."""
+    at_least: int | None = None
+    """Once this many steps are judged, a judge may stop after the first that it doesn't accept."""
+
+    @property
+    def wanted(self) -> range:
+        return range(len(self.steps))[-1 if self.last_only else 0 :]
+
+
+class Decoding(NamedTuple):
+    seed: int = 0
+    temperature: float = 0.0
+    votes: int = 1
+
+
 @dataclass(frozen=True)
 class Reply:
     verdict: bool | None
     """Whether the step is accepted. None if the reply was cut off, or doesn't end with a verdict."""
     score: float | None
     """P(positive), against P(negative) and any P(neutral)."""
-    analysis: str
-    example: Example
-    """The tokens as they were sampled, to train on."""
+    analysis: str = ""
     neutral: float | None = None
     """P(neutral), from a judge that has that class."""
+    tokens: int = 0
+    """Those that the judge wrote."""
 
     @property
     def rating(self) -> Rating | None:
@@ -84,11 +107,31 @@ class Reply:
         return "neutral" if (self.neutral or 0) > (self.score or 0) else "positive"
 
 
-Then = Callable[[Key, Reply], Mapping[Key, list[int]]]
-"""Takes a reply, and gives the prompts that were waiting for it."""
-
-
 class StepJudge(Protocol):
+    """Text in, verdicts out. All that uses a judge relies on this alone."""
+
+    samples: bool
+    """Whether it draws its verdicts, so that `Decoding` matters."""
+
+    def judge(self, queries: Sequence[Query], decoding: Decoding) -> Iterator[tuple[int, list[Reply]]]:
+        """Each query's index and the replies to its wanted steps, as it is finished.
+
+        The replies end before the first step that doesn't fit the judge's context.
+        """
+
+    def forget(self) -> None:
+        """Makes what follows independent, to the last bit, of what was judged before."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenReply(Reply):
+    example: Example
+    """The tokens as they were sampled, to train on."""
+
+
+class TrainableJudge(StepJudge, Protocol):
+    """What `train_judge` needs as well: tokens, and weights."""
+
     config: JudgeConfig
     longest_prompt: int
     choices: tuple[int, ...]
@@ -99,14 +142,8 @@ class StepJudge(Protocol):
 
     def reply(
         self, prompts: Mapping[Key, list[int]], seed: int, temperature: float, scores: bool = True
-    ) -> list[Reply]:
+    ) -> list[TokenReply]:
         """A reply to each prompt, in order. No prompt may be longer than `longest_prompt`."""
-
-    def converse(self, prompts: Mapping[Key, list[int]], seed: int, temperature: float, then: Then) -> None:
-        """Hands each reply to `then` as it is ready, and replies to what that gives before anything else."""
 
     def set_weights(self, weights: Weights) -> None:
         """All hosts must call it together."""
-
-    def forget(self) -> None:
-        """Makes what follows independent, to the last bit, of what was judged before."""

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from stepwiser_jax.judging.generative import GenerativeJudge
-from stepwiser_jax.judging.interface import JudgeConfig, StepJudge
+from stepwiser_jax.judging.interface import JudgeConfig, StepJudge, TrainableJudge
 from stepwiser_jax.judging.one_pass import OnePassJudge
 from stepwiser_jax.method.prompts import Prompts
 from stepwiser_jax.model.handles import Handle, Trained, find_model
@@ -31,7 +31,7 @@ class Card(Settings):
         return validate(Card, values)
 
 
-def make_judge(model: Model, config: JudgeConfig, template: str, devices: Devices) -> StepJudge:
+def make_judge(model: Model, config: JudgeConfig, template: str, devices: Devices) -> TrainableJudge:
     if config.one_pass:
         attention = devices.config.attention if devices.config else "auto"
         return OnePassJudge(model, devices.mesh, template, config, devices.precision, attention)

@@ -6,7 +6,7 @@ judge is a chat with a chunk in each user turn, and its classes are the tokens -
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import get_args
 
 import jax
@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from stepwiser_jax.judging.interface import JudgeConfig, Key, Reply, Then
+from stepwiser_jax.judging.interface import Decoding, JudgeConfig, Key, Query, Reply, TokenReply
 from stepwiser_jax.method.chunks import CLOSE, OPEN, escape
 from stepwiser_jax.method.prompts import policy_prompt
 from stepwiser_jax.method.verdicts import Rating
@@ -52,6 +52,8 @@ def class_probabilities(
 
 
 class OnePassJudge:
+    samples = False
+
     def __init__(
         self,
         model: Model,
@@ -78,6 +80,16 @@ class OnePassJudge:
 
     def forget(self) -> None:
         """It keeps no cache."""
+
+    def judge(self, queries: Sequence[Query], decoding: Decoding) -> Iterator[tuple[int, list[Reply]]]:
+        prompts = list(map(self._prompts, queries))
+        flat: dict[Key, list[int]] = {(at,): each for at, each in enumerate(itertools.chain(*prompts))}
+        replies = iter(self.reply(flat, 0, 0))
+        return enumerate([next(replies) for _ in each] for each in prompts)
+
+    def _prompts(self, query: Query) -> list[list[int]]:
+        prompts = [self.prompt(query.problem, query.steps[: at + 1]) for at in query.wanted]
+        return prompts if all(len(prompt) <= self.longest_prompt for prompt in prompts) else []
 
     def prompt(self, problem: str, steps: Sequence[str]) -> list[int]:
         """In a chat, the earlier steps have the reply +, so that no verdict waits for another."""
@@ -115,7 +127,7 @@ class OnePassJudge:
 
     def reply(
         self, prompts: Mapping[Key, list[int]], seed: int, temperature: float, scores: bool = True
-    ) -> list[Reply]:
+    ) -> list[TokenReply]:
         """Nothing is drawn. A prompt that is the start of another is read from that one's pass."""
         distinct = sorted(set(map(tuple, prompts.values())))
         examples, marks = [], {}
@@ -124,17 +136,12 @@ class OnePassJudge:
             if after[: len(prompt)] != prompt:
                 examples.append(_marked(prompt, marks))
                 marks = {}
-        found = {distinct[number]: chances for number, chances in self._read(examples).items()}
-        return [_reply(prompt, *found[tuple(prompt)]) for prompt in prompts.values()]
-
-    def converse(self, prompts: Mapping[Key, list[int]], seed: int, temperature: float, then: Then) -> None:
-        while prompts:
-            following = map(then, prompts, self.reply(prompts, seed, temperature))
-            prompts = {key: prompt for more in following for key, prompt in more.items()}
+        chances_of = {distinct[number]: chances for number, chances in self._read(examples).items()}
+        return [_reply(prompt, *chances_of[tuple(prompt)]) for prompt in prompts.values()]
 
     def _read(self, examples: list[Example]) -> dict[int, list[float]]:
         """The classes' probabilities at each trained token, by its target."""
-        found: dict[int, list[float]] = {}
+        by_target: dict[int, list[float]] = {}
         static = spread(self._arch, self._mesh), self._mesh, self._kernel, self.choices
         for (rows, length), alike in itertools.groupby(
             sorted(examples, key=lambda example: batch_shape(len(example))),
@@ -145,9 +152,9 @@ class OnePassJudge:
                 chances = np.asarray(class_probabilities(*static, self._weights, placed))[batch.trained]
                 if not np.isfinite(chances).all():
                     raise UserError("the judge's logits are not finite: its weights are damaged")
-                found.update(zip(batch.targets[batch.trained].tolist(), chances.tolist(), strict=True))
+                by_target.update(zip(batch.targets[batch.trained].tolist(), chances.tolist(), strict=True))
                 meter.record(int((batch.positions > 0).sum()), multiplied_parameters(self._arch))
-        return found
+        return by_target
 
 
 def _marked(tokens: Sequence[int], marks: Mapping[int, tuple[int, float]]) -> Example:
@@ -160,5 +167,5 @@ def _marked(tokens: Sequence[int], marks: Mapping[int, tuple[int, float]]) -> Ex
     )
 
 
-def _reply(prompt: list[int], negative: float, positive: float, neutral: float | None = None) -> Reply:
-    return Reply(negative <= 0.5, positive, "", Example(prompt, []), neutral)
+def _reply(prompt: list[int], negative: float, positive: float, neutral: float | None = None) -> TokenReply:
+    return TokenReply(negative <= 0.5, positive, neutral=neutral, example=Example(prompt, []))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from stepwiser_jax.data.solutions import Solution
-from stepwiser_jax.judging.interface import Key, Reply, StepJudge
+from stepwiser_jax.judging.interface import Decoding, Key, Query, Reply, StepJudge
 from stepwiser_jax.judging.judge import judge_steps
 from stepwiser_jax.method.chunks import CLOSE
 from stepwiser_jax.method.paths import PathScore, path_scores
@@ -42,7 +42,7 @@ class Draft:
 
     @property
     def judge_tokens(self) -> int:
-        return sum(len(reply.example.response) for reply in self.replies if reply)
+        return sum(reply.tokens for reply in self.replies if reply)
 
     def score(self, by: PathScore) -> float:
         ratings = [reply.rating if reply else None for reply in self.replies]
@@ -69,7 +69,7 @@ class Attempt:
 
     @property
     def judge_tokens(self) -> int:
-        return len(self.reply.example.response) if self.reply else 0
+        return self.reply.tokens if self.reply else 0
 
 
 class Found(NamedTuple):
@@ -116,20 +116,14 @@ class Searcher:
 
     def judge_attempts(self, attempts: Sequence[Attempt]) -> None:
         assert self.judge
-        asked: dict[Key, list[int]] = {}
-        for attempt in (attempt for attempt in attempts if attempt.judged):
-            prompt = self.judge.prompt(attempt.draft.problem.text, attempt.judged)
-            if len(prompt) <= self.judge.longest_prompt:
-                asked["judge", *attempt.rollout.id] = prompt
-        replies = dict(
-            zip(asked, self.judge.reply(asked, self.sampling.seed, self.judge_temperature), strict=True)
-        )
-        for attempt in (attempt for attempt in attempts if attempt.judged):
-            attempt.reply, draft, same = (
-                replies.get(("judge", *attempt.rollout.id)),
-                attempt.draft,
-                len(attempt.judged) - 1,
-            )
+        attempts = [attempt for attempt in attempts if attempt.judged]
+        queries = [
+            Query(("judge", *each.rollout.id), each.draft.problem.text, each.judged, last_only=True)
+            for each in attempts
+        ]
+        for index, replies in self.judge.judge(queries, self._decoding):
+            attempt = attempts[index]
+            attempt.reply, draft, same = next(iter(replies), None), attempt.draft, len(attempt.judged) - 1
             attempt.draft = replace(
                 draft, replies=draft.replies[:same] + [attempt.reply] * len(draft.steps[same:])
             )
@@ -137,10 +131,9 @@ class Searcher:
     def judge_whole(self, drafts: Sequence[Draft]) -> list[Draft]:
         assert self.judge
         solutions = [Solution(draft.problem.id, draft.problem.text, draft.steps) for draft in drafts]
-        judged = judge_steps(self.judge, solutions, self.sampling.seed, self.judge_temperature)
         return [
-            replace(d, replies=[*replies]) if replies else d
-            for d, replies in zip(drafts, judged, strict=True)
+            replace(draft, replies=[*replies, *[None] * (len(draft.steps) - len(replies))])
+            for draft, replies in zip(drafts, judge_steps(self.judge, solutions, self._decoding), strict=True)
         ]
 
     def grade(self, drafts: Sequence[Draft]) -> list[Status]:
@@ -159,6 +152,10 @@ class Searcher:
                 "some correct solutions have no \\boxed{}; search and step rewards take them to have no answer"
             )
         return statuses
+
+    @property
+    def _decoding(self) -> Decoding:
+        return Decoding(self.sampling.seed, self.judge_temperature)
 
     def _draw(self, drafts: Mapping[Key, Draft], sampling: Sampling) -> list[Attempt]:
         requests = [Request(key, d.prompt + d.tokens, self._room(d)) for key, d in drafts.items()]

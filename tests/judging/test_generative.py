@@ -8,7 +8,8 @@ from stepwiser_jax import Judge, UserError
 from stepwiser_jax.data.solutions import Item, Solution
 from stepwiser_jax.judging.generative import GenerativeJudge
 from stepwiser_jax.judging.interface import JudgeConfig, Reply
-from stepwiser_jax.judging.judge import judge_solutions, majority
+from stepwiser_jax.judging.judge import judge_solutions
+from stepwiser_jax.judging.stepwise import majority
 from stepwiser_jax.method.prompts import Prompts
 from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
 from stepwiser_jax.training.grpo import grpo_step
@@ -65,8 +66,8 @@ def test_the_prompts_of_one_solution_share_a_prefill(tiny, mesh, monkeypatch, st
     sampler = Sampler(tiny, mesh, SamplerConfig(rows=8, cache_tokens=1024, page_size=4, prefill_tokens=32))
     template = "{{ problem }}{% for text in previous %}{{ text }}{% endfor %}{{ chunk }}"
     judge = GenerativeJudge(sampler, template, JudgeConfig(max_tokens=1))
-    monkeypatch.setattr(judge, "_as_written", lambda *_: Reply(True, None, "", None))
-    monkeypatch.setattr(judge, "converse", partial(judge.converse, scores=False))
+    monkeypatch.setattr(judge, "_as_written", lambda *_: Reply(True, None))
+    monkeypatch.setattr(judge, "_stream", partial(judge._stream, scores=False))
     solution = Solution(0, "1234567890" * 3, ["1234567890"] * 5)
     assert len(judge_solutions(judge, [solution], stop_at_error=stop_at_error)[0]["steps"]) == 5
     # Each prompt may repeat the page in which it leaves the others.
@@ -85,7 +86,7 @@ def test_solutions_that_overflow_the_cache_still_take_about_one_prefill_each(
         config = SamplerConfig(rows=8, cache_tokens=cache_tokens, page_size=4, prefill_tokens=32)
         sampler = Sampler(tiny, mesh, config)
         judge = GenerativeJudge(sampler, template, JudgeConfig(max_tokens=3, force_verdict=True))
-        monkeypatch.setattr(judge, "_as_forced", lambda *_: Reply(True, None, "", None))
+        monkeypatch.setattr(judge, "_as_forced", lambda *_: Reply(True, None))
         results = judge_solutions(judge, solutions, temperature=1, stop_at_error=stop_at_error)
         return [[step["score"] for step in result["steps"]] for result in results], sampler.counts.prefilled
 
@@ -199,7 +200,7 @@ def test_an_items_labelled_steps_are_judged_even_past_a_false_alarm(smollm2_toke
     ],
 )
 def test_the_majority_decides_and_the_mean_score_breaks_a_tie(cast, verdict, score):
-    reply = majority([Reply(said, chance, str(said), None) for said, chance in cast])
+    reply = majority([Reply(said, chance, str(said)) for said, chance in cast])
     assert (reply.verdict, reply.score, reply.analysis) == (verdict, pytest.approx(score), str(verdict))
 
 

@@ -1,9 +1,8 @@
-import types
+import itertools
 
 import pytest
 
-from stepwiser_jax.judging.interface import JudgeConfig, Reply
-from stepwiser_jax.judging.one_pass import OnePassJudge
+from stepwiser_jax.judging.interface import Reply
 from stepwiser_jax.method.chunks import CLOSE
 from stepwiser_jax.report.trace import Watcher
 from stepwiser_jax.sampling.requests import Sampling
@@ -14,20 +13,8 @@ from stepwiser_jax.search.methods import Way, search
 from stepwiser_jax.search.policy import Policy
 from stepwiser_jax.tasks.maths import Maths
 from stepwiser_jax.tasks.task import Problem
-from stepwiser_jax.training.packing import Example
+from tests.judging.stand_in import TextJudge
 from tests.scripted import ScriptedSampler
-
-
-def judge_of(reply):
-    judge = types.SimpleNamespace(
-        prompt=lambda _, steps: steps,
-        reply=reply,
-        longest_prompt=99,
-        forget=lambda: None,
-        config=JudgeConfig(),
-    )
-    judge.converse = types.MethodType(OnePassJudge.converse, judge)
-    return judge
 
 
 def scripted(tokenizer, write, max_tokens=200):
@@ -37,12 +24,8 @@ def scripted(tokenizer, write, max_tokens=200):
         so_far = tokenizer.decode(request.prompt).rpartition("assistant\n")[2]
         return [*tokenizer.encode(write(request.id, so_far)), tokenizer.end_id]
 
-    def reply(prompts, seed, temperature):
-        scores = [float(steps[-1].split()[-1]) for steps in prompts.values()]
-        return [Reply(score > 0.5, score, "why\x1b", Example([], [0] * 3)) for score in scores]
-
     policy = Policy(ScriptedSampler(tokenizer, script), "{{ problem }}")
-    searcher = Searcher(policy, judge_of(reply), Maths({}, {}), Sampling(), max_tokens)
+    searcher = Searcher(policy, TextJudge(), Maths({}, {}), Sampling(), max_tokens)
     return searcher, [searcher.start(Problem("p", "1"))]
 
 
@@ -138,9 +121,10 @@ def test_a_wider_beam_finds_the_path_that_starts_worse(smollm2_tokenizer, branch
 
 
 def test_accepted_chunks_are_never_prefilled_again(tiny, mesh):
-    """The policy writes tags and ones at random, and the judge rejects every first attempt."""
+    """The policy writes tags and ones at random, and the judge rejects every other attempt."""
     sampler, (close,) = Sampler(tiny, mesh, SamplerConfig(page_size=4)), tiny.tokenizer.encode(CLOSE)
-    judge = judge_of(lambda prompts, *_: [Reply(key[-1] > 0, 0.5, "", Example([], [])) for key in prompts])
+    verdicts = itertools.cycle([False, True])
+    judge = TextJudge(lambda _: Reply(next(verdicts), 0.5))
     sampling = Sampling(temperature=50, choices=(close, *tiny.tokenizer.encode("<chunk>1")))
     searcher = Searcher(Policy(sampler, "{{ problem }}"), judge, None, sampling, 60)
     [found] = chunk_reset(searcher, [searcher.start(Problem("the cat", "1"))], 3)

@@ -4,7 +4,7 @@ import grain
 import pytest
 from etils import epath
 
-from stepwiser_jax.judging.interface import JudgeConfig, Reply
+from stepwiser_jax.judging.interface import JudgeConfig, TokenReply
 from stepwiser_jax.stages import objectives
 from stepwiser_jax.stages.cases import Case
 from stepwiser_jax.stages.objectives import Grpo, TrainJudgeConfig, right_replies
@@ -21,7 +21,9 @@ def scripted(script, **settings):
 
     def reply(prompts, *_, **__):
         drawn = [(prompt, *left[key[0]].pop(0)) for key, prompt in prompts.items()]
-        return [Reply(VERDICTS[sign], None, "", Example(prompt, [turn])) for prompt, turn, sign in drawn]
+        return [
+            TokenReply(VERDICTS[sign], None, example=Example(prompt, [turn])) for prompt, turn, sign in drawn
+        ]
 
     idle = dict.fromkeys(("set_weights", "forget"), lambda *_: 0)
     return SimpleNamespace(config=JudgeConfig(**settings), reply=reply, left=left, **idle)
