@@ -44,12 +44,16 @@ def as_text(file: io.BufferedReader, path: epath.Path) -> Iterator[TextIO]:
     encoding = (
         chardet.detect(head, include_encodings=_ENCODINGS, max_bytes=_HEAD_BYTES)["encoding"] or "utf-8"
     )
-    if not encoding.lower().startswith("utf") and (
-        word := re.search(r"\S{0,20}[^\0-\x7f]\S{0,20}", head.decode(encoding, "replace"))
-    ):
-        log.warning(
-            f"{path} is not Unicode, and is read as {encoding}. If {word[0]!r} is wrong, save it as UTF-8."
-        )
+    if not encoding.lower().startswith("utf"):
+        # The head's last bytes may be a part of a character.
+        if word := re.search(
+            r"\S{0,20}[^\0-\x7f]\S{0,20}", head[: _HEAD_BYTES - 3].decode(encoding, "replace")
+        ):
+            log.warning(
+                f"{path} is not Unicode, and is read as {encoding}. If {word[0]!r} is wrong, save it as UTF-8."
+            )
+        else:
+            encoding = "utf-8"
     try:
         yield io.TextIOWrapper(file, encoding)
     except UnicodeDecodeError as error:

@@ -102,6 +102,14 @@ def test_a_code_page_is_told_and_named(command, saved, encoding, text):
     assert (json.loads(out)["problem"], "is not Unicode" in err) == (text, True)
 
 
+@pytest.mark.parametrize("past", [-1, 0, 999])
+def test_utf8_after_a_megabyte_of_ascii_stays_utf8(saved, past):
+    start = '{"note": "\x7f", "problem": "'
+    text = "a" * (2**20 - len(start) + past) + "\u00bd of 9\u00b0"
+    [posed] = read_problems(saved("late.jsonl", start + text + '", "answer": 1}'))
+    assert posed.problem.text[-20:] == text[-20:]
+
+
 def test_a_cell_is_no_header_and_no_number_unless_it_must_be(saved):
     rows = [
         {"problem": "Given:\n| Input | Output | Target |\nSay.", "answer": "2e-1"},
