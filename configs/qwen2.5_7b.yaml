@@ -9,6 +9,9 @@ model:
 
 task:
   data: hf:AI-MO/NuminaMath-CoT/data
+  # The paper's two test sets. NuminaMath's own 100 test problems are a third, named test.
+  tests: {math500: "hf:HuggingFaceH4/MATH-500"}
+  held_out: 1000
 
 mesh: {tensor: 4}
 
@@ -49,7 +52,7 @@ evaluate:
   data: hf:Qwen/ProcessBench
 
 search:
-  problems: 1000
+  problems: 1600  # All three test sets.
 
 # Runs only when asked for, with --stages select. Its sizes are our choice.
 select:

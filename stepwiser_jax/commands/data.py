@@ -2,14 +2,18 @@
 
 import itertools
 import json
+import pickle
+import tempfile
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from typing import Any
 
 from stepwiser_jax.data.answers import MANGLED
-from stepwiser_jax.data.cleaning import Cleaner
-from stepwiser_jax.data.problems import read_problem_ids, read_problems
+from stepwiser_jax.data.cleaning import Cleaner, HeldOut, held_out
+from stepwiser_jax.data.overlap import ProblemSet
+from stepwiser_jax.data.problems import Posed, read_problem_texts, read_problems
 from stepwiser_jax.data.solutions import Solution, read_solutions
 from stepwiser_jax.method.chunks import untag
 from stepwiser_jax.runtime.errors import UserError
@@ -23,22 +27,42 @@ _BATCH = 1024
 
 
 def data(file: str, fields: list[tuple[str, str]], exclude: list[str], dropped: bool) -> None:
-    cleaner, kept = Cleaner(maths=True, excluded=set().union(*map(read_problem_ids, exclude))), 0
-    for posed in read_problems(file, dict(fields)):
-        if not (row := cleaner.drop(posed)):
-            kept += 1
-        elif cleaner.counts[row["reason"]] <= _NAMED:
-            log.info(f"dropped {posed.place}: {row['reason']}")
-        if bool(row) == dropped:
-            problem = posed.problem
-            shown = row or {"id": posed.id, "problem": problem.text, "answer": problem.answer}
-            print(json.dumps(shown | {"solution": problem.solution, "split": posed.split}, default=str))
+    benchmarks: list[HeldOut] = [("test", ProblemSet(read_problem_texts(source))) for source in exclude]
+    with _read_twice(read_problems(file, dict(fields))) as (first, second):
+        cleaner, kept = Cleaner([*benchmarks, *held_out(first)], maths=True), 0
+        for posed in second:
+            if not (row := cleaner.drop(posed)):
+                kept += 1
+            elif cleaner.counts[row["reason"]] <= _NAMED:
+                log.info(f"dropped {posed.place}: {row['reason']}")
+            if bool(row) == dropped:
+                problem = posed.problem
+                shown = row or {"id": posed.id, "problem": problem.text, "answer": problem.answer}
+                print(json.dumps(shown | {"solution": problem.solution, "split": posed.split}, default=str))
     counts = f"dropped {cleaner.counts.total()}" + (f": {dict(cleaner.counts)}" if cleaner.counts else "")
     if not kept and not dropped:
         raise UserError(
             f"{file} has no usable problem; {counts}. --dropped shows the rows, and --field names other fields."
         )
     log.info(f"kept {kept} problems; {counts}")
+
+
+@contextmanager
+def _read_twice(rows: Iterable[Posed]) -> Iterator[tuple[Iterator[Posed], Iterator[Posed]]]:
+    """The last row may be a test problem that the first one copies. Meanwhile the rows wait on disk."""
+
+    def first() -> Iterator[Posed]:
+        for row in rows:
+            pickle.dump(row, spool)
+            yield row
+
+    def second() -> Iterator[Posed]:
+        spool.seek(0)
+        while spool.peek(1):
+            yield pickle.load(spool)
+
+    with tempfile.TemporaryFile() as spool:
+        yield first(), second()
 
 
 def grade(file: str, fields: list[tuple[str, str]], seconds: float) -> None:

@@ -1,15 +1,16 @@
 """Drops the problems that can't be labelled or must not be trained on, and says why."""
 
 import re
-from collections import Counter
-from collections.abc import Collection
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from stepwiser_jax.data.answers import MANGLED
+from stepwiser_jax.data.overlap import ProblemSet
 from stepwiser_jax.data.problems import Posed
 from stepwiser_jax.method.verdicts import BOX, last_box
-from stepwiser_jax.tasks.task import Split
+from stepwiser_jax.tasks.task import HELD_OUT_FIRST, Split
 
 _LONGEST_ANSWER = 1000
 _MOST_WORDS = 4
@@ -24,17 +25,29 @@ _OPTION = re.compile(r"\b[ABC]\b")
 _MARKUP = re.compile(r"\\(text|math)(bf|rm|it)?|[\s{}$]")
 
 
+HeldOut = tuple[Split, ProblemSet]
+"""Problems that no less held-out split may pose. A benchmark's count as test problems."""
+
+
+def held_out(posed: Iterable[Posed], exact: bool = False) -> list[HeldOut]:
+    """With `exact`, only copies of the validation and test problems will be found, and not texts that hold one."""
+    groups = defaultdict(list)
+    for each in posed:
+        if each.split != "train":
+            groups[each.split, each.problem.subset].append(each.problem.id if exact else each.problem.text)
+    return [
+        (split, ProblemSet(ids=group) if exact else ProblemSet(group)) for (split, _), group in groups.items()
+    ]
+
+
 @dataclass
 class Cleaner:
-    """Give it the most held-out split first: a problem stays where it is first seen."""
-
+    held_out: Sequence[HeldOut] = ()
     needs_answers: bool = True
     maths: bool = False
     """Whether to drop what the maths checker can't grade."""
-    excluded: Collection[str] = ()
-    """The ids of benchmark problems, which only the test split may hold."""
     counts: Counter[str] = field(default_factory=Counter)
-    _seen: dict[str, Split] = field(default_factory=dict)
+    _seen: dict[Split, set[str]] = field(default_factory=lambda: defaultdict(set))
 
     def drop(self, posed: Posed) -> dict[str, Any] | None:
         """A description of the row, with the reason, if it is to be dropped."""
@@ -70,11 +83,12 @@ class Cleaner:
         return None
 
     def _repeat(self, posed: Posed) -> str | None:
-        if (key := posed.problem.id) in self._seen:
-            return "duplicate" if self._seen[key] == posed.split else "in_test_set"
-        if key in self.excluded and posed.split != "test":
+        stricter = HELD_OUT_FIRST[: HELD_OUT_FIRST.index(posed.split)]
+        if any(posed.problem.text in problems for split, problems in self.held_out if split in stricter):
             return "in_test_set"
-        self._seen[key] = posed.split
+        if (key := posed.problem.id) in self._seen[posed.split]:
+            return "duplicate"
+        self._seen[posed.split].add(key)
         return None
 
 

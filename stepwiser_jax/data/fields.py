@@ -39,10 +39,12 @@ RESPONSE = Field(
     ),
 )
 CHAT = Field(("messages", "conversations"))
+SPLIT = ("split", "data_split", "dataset_split", "partition", "set")
 CUT_OFF = ("truncated", "finish_reason", "finish_reasons", "stop_reason")
 
 KNOWN = {
     *(name for field in (ID, PROBLEM, ANSWER, SOLUTION, RESPONSE, CHAT) for name in field.names),
+    *SPLIT,
     *CUT_OFF,
     *("body", "steps", "label", "labels", "subset", "final_answer_correct"),
     *("first_error", "step_scores", "status"),

@@ -1,14 +1,17 @@
 """From a config to a task: its problems, cleaned and split."""
 
+import itertools
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any, Self
 
 import pydantic
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, PositiveInt
 
-from stepwiser_jax.data.cleaning import Cleaner
-from stepwiser_jax.data.problems import Posed, read_problem_ids, read_problems
+from stepwiser_jax.data.cleaning import Cleaner, HeldOut, held_out
+from stepwiser_jax.data.overlap import ProblemSet
+from stepwiser_jax.data.problems import Posed, read_problem_texts, read_problems
 from stepwiser_jax.data.rated import read_rated
 from stepwiser_jax.data.sources import read_splits
 from stepwiser_jax.runtime.errors import UserError
@@ -25,11 +28,11 @@ Splits = dict[Split, list[Problem]]
 
 class FieldsConfig(Settings):
     problem: str | None = None
-    """The field of `task.data` that holds it, if that isn't recognised. A dot reaches into an object."""
+    """This field of `task.data` holds the problem, if the usual names don't find it. A dot reaches into an object."""
     answer: str | None = None
-    """Likewise."""
+    """This field holds the answer, if the usual names don't find it."""
     solution: str | None = None
-    """Likewise."""
+    """This field holds the worked solution, if the usual names don't find it."""
 
 
 class TaskConfig(Settings):
@@ -37,8 +40,12 @@ class TaskConfig(Settings):
     """Maths problems: a file, a folder, a glob, `hf:owner/name[/path]` or `tfds:NAME`. Set this or `custom` or
     both, or else `chains` or `steps`."""
     fields: FieldsConfig = FieldsConfig()
+    tests: dict[str, str] | None = None
+    """Each name gives the source of one more test set, which is kept out of training and reported apart."""
+    held_out: PositiveInt | None = None
+    """This many training problems become a test set named `held_out`, whatever other test sets there are."""
     exclude: tuple[str, ...] = ()
-    """Test sets whose problems are dropped from `data` or `steps`, beside those of `evaluate.data`."""
+    """The problems of these sources are kept out of training, as are those of `evaluate.data`."""
     chains: ChainsConfig | None = None
     """The demo's generated problems, in place of `data`."""
     steps: str | None = None
@@ -48,9 +55,9 @@ class TaskConfig(Settings):
     options: dict[str, Any] = Field(default_factory=dict)
     """For the custom task's `generate`."""
     validation_share: float = Field(0.05, gt=0, lt=0.5)
-    """Held out of the training problems, if the data has no validation split."""
+    """This share of the training problems is held out for validation, if the data has no such split."""
     test_share: float = Field(0.05, gt=0, lt=0.5)
-    """Likewise, if it has no test split."""
+    """This share of the training problems is held out for testing, if nothing else gives a test set."""
     check_seconds: PositiveFloat = CHECK_SECONDS
     """The time that math-verify gets for one answer. Grades depend on it, so a change draws all samples again."""
 
@@ -64,39 +71,56 @@ class TaskConfig(Settings):
             raise ValueError("fields are for data")
         if self.exclude and not (self.data or self.steps):
             raise ValueError("exclude is for data or steps")
+        if self.tests and not (self.data or self.custom):
+            raise ValueError("tests are for data or a custom task; set them to null")
         return self
 
 
-def load_task(config: TaskConfig, seed: int, benchmark: Collection[str] = ()) -> Task:
-    """`benchmark` has the ids of more problems to exclude."""
-    cleaner = Cleaner(
-        needs_answers=not config.steps,
-        maths=bool(config.data) and not config.custom,
-        excluded=set(benchmark).union(*map(read_problem_ids, config.exclude)),
-    )
+def load_task(config: TaskConfig, seed: int, benchmark: ProblemSet | Collection[str] = ()) -> Task:
+    """Only the test split may pose a problem of `benchmark`."""
+    excluded: list[HeldOut] = [
+        ("test", benchmark if isinstance(benchmark, ProblemSet) else ProblemSet(ids=benchmark)),
+        *(("test", ProblemSet(read_problem_texts(source))) for source in config.exclude),
+    ]
+    tests = config.tests or {}
+    counts: Counter[str] = Counter()
     rows: list[dict[str, Any]] = []
+    # A generator's problems often share all but their ends, and are different problems for all that.
+    generated = not (config.data or config.steps)
 
-    def clean(posed: Iterable[Posed]) -> tuple[Splits, dict[str, int]]:
-        kept = []
-        for each in sorted(posed, key=lambda each: HELD_OUT_FIRST.index(each.split)):
+    def sift(posed: list[Posed], held: list[HeldOut]) -> list[Posed]:
+        cleaner, kept = Cleaner(held, not config.steps, bool(config.data) and not config.custom, counts), []
+        for each in posed:
             if not (dropped := cleaner.drop(each)):
                 kept.append(each)
             elif each.place:
                 rows.append(dropped)
-        if not kept:
+        return kept
+
+    def clean(own: Iterable[Posed]) -> tuple[Splits, dict[str, int]]:
+        named, posed = (
+            list(_read_tests(tests)),
+            sorted(own, key=lambda each: HELD_OUT_FIRST.index(each.split)),
+        )
+        if not (kept := sift(named + posed, excluded + held_out(named) + held_out(posed, exact=generated))):
             first = f" The first, at {rows[0]['place']}: {rows[0]['reason']}." if rows else ""
             raise UserError(
-                f"the task has no usable problem; dropped: {dict(cleaner.counts) or 'none'}.{first}\n"
+                f"the task has no usable problem; dropped: {dict(counts) or 'none'}.{first}\n"
                 "`stepwiser data FILE --dropped` shows the rows, and task.fields names other fields to read."
             )
-        return split_problems(kept, config), dict(cleaner.counts)
+        if lost := tests.keys() - {each.problem.subset for each in kept if each.split == "test"}:
+            raise UserError(f"task.tests.{min(lost)} has no usable problem that an earlier test set lacks")
+        placed = _hold_out(kept, config)
+        moved = (new for old, new in zip(kept, placed, strict=True) if new is not old)
+        kept = placed if generated else sift(placed, held_out(moved))
+        return _in_order(kept, take_turns=bool(tests or config.held_out)), dict(counts)
 
     task: Task
     read = read_problems(config.data or "", config.fields.identity())
     if config.chains:
         task = Chains(*clean(Posed("train", problem) for problem in draw_problems(config.chains, seed)), seed)
     elif config.steps:
-        posed, solutions = _read_steps(config.steps, cleaner.counts)
+        posed, solutions = _read_steps(config.steps, counts)
         task = RatedSteps(*clean(posed), solutions)
     elif config.custom:
         own = custom.load_class(config.custom, config.check_seconds)
@@ -106,6 +130,17 @@ def load_task(config: TaskConfig, seed: int, benchmark: Collection[str] = ()) ->
         task = Maths(*clean(read), config.check_seconds)
     task.dropped_rows = rows
     return task
+
+
+def _read_tests(tests: dict[str, str]) -> Iterator[Posed]:
+    """A source that has a test split gives only that."""
+    for name, source in sorted(tests.items()):
+        posed = list(read_problems(source))
+        if not (chosen := [each for each in posed if each.split == "test"] or posed):
+            raise UserError(f"{source} has no rows")
+        yield from (
+            each._replace(split="test", problem=replace(each.problem, subset=name)) for each in chosen
+        )
 
 
 def _read_steps(source: str, dropped: Counter[str]) -> tuple[list[Posed], dict[str, list[Rated]]]:
@@ -127,24 +162,43 @@ def _read_steps(source: str, dropped: Counter[str]) -> tuple[list[Posed], dict[s
     return list(posed.values()), {key: list(rated.values()) for key, rated in solutions.items()}
 
 
-def split_problems(kept: list[Posed], config: TaskConfig) -> Splits:
+def _hold_out(kept: list[Posed], config: TaskConfig) -> list[Posed]:
+    """Takes the splits that the data lacks from the training problems by hash, so that no seed or file order
+    moves a problem between splits."""
+    given = {each.split for each in kept}
+    places = [seed_of("split", each.problem.id) / 2**64 if each.split == "train" else None for each in kept]
+    test = 0 if "test" in given else config.test_share
+    if config.held_out:
+        if len(ranked := sorted(place for place in places if place is not None)) <= config.held_out:
+            raise UserError(f"task.held_out is {config.held_out}, of only {len(ranked)} training problems")
+        test = ranked[config.held_out]
+    validation = 0 if "validation" in given else config.validation_share
+
+    def placed(posed: Posed, place: float | None) -> Posed:
+        if place is None or place >= test + validation:
+            return posed
+        if place >= test:
+            return posed._replace(split="validation")
+        subset = "held_out" if config.held_out else posed.problem.subset
+        return posed._replace(split="test", problem=replace(posed.problem, subset=subset))
+
+    return list(map(placed, kept, places))
+
+
+def _in_order(kept: list[Posed], take_turns: bool) -> Splits:
     """Each split's problems, in an order set by their hashes.
 
-    A split that the data lacks is taken from the training problems by hash, so no seed or file order
-    moves a problem between splits.
+    If the test sets take turns, a limit on the problems takes as many from each.
     """
-    given = {each.split for each in kept}
-    test = 0 if "test" in given else config.test_share
-    validation = 0 if "validation" in given else config.validation_share
     splits: Splits = {"train": [], "validation": [], "test": []}
-    for key, (split, problem) in sorted(
-        {each.problem.id: (each.split, each.problem) for each in kept}.items()
-    ):
-        if split == "train" and (place := seed_of("split", key) / 2**64) < test + validation:
-            split = "test" if place < test else "validation"
-        splits[split].append(problem)
+    for each in sorted(kept, key=lambda each: each.problem.id):
+        splits[each.split].append(each.problem)
     if empty := [split for split, members in splits.items() if not members]:
         raise UserError(
-            f"the task's {len(kept)} problem(s) leave the {empty[0]} split empty; add more, or raise its share"
+            f"the task's {len(kept)} problem(s) leave the {empty[0]} split empty; add more, or raise its share. "
+            "`stepwiser data` shows the split that each file's name or row gives."
         )
+    if take_turns:
+        turns: dict[str, Iterator[int]] = defaultdict(itertools.count)
+        splits["test"].sort(key=lambda problem: (next(turns[problem.subset]), problem.subset))
     return splits

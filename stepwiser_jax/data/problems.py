@@ -51,18 +51,19 @@ def read_questions(source: str) -> list[tuple[Any, Problem]]:
     return found
 
 
-def read_problem_ids(source: str) -> set[str]:
-    """Of a file of problems or of labelled steps."""
-    ids: set[str] = set()
+def read_problem_texts(source: str) -> set[str]:
+    """Of a file of problems, solutions or labelled steps."""
+    texts: set[str] = set()
     for _, record in read_splits(source):
         rated = {"input", "label"} <= record.fields.keys() and not record.fields.keys() & set(PROBLEM.usual)
-        ids.update(
-            map(
-                problem_id,
-                [each.problem for each in read_rated(record)] if rated else [problem_text(flatten(record))],
-            )
+        texts.update(
+            [each.problem for each in read_rated(record)] if rated else [problem_text(flatten(record))]
         )
-    return ids
+    return texts
+
+
+def read_problem_ids(source: str) -> set[str]:
+    return set(map(problem_id, read_problem_texts(source)))
 
 
 def problem_text(record: Record) -> str:

@@ -1,22 +1,17 @@
 """Finds the files that a source names, and the split that each belongs to."""
 
 import glob
-import itertools
-import re
 from collections.abc import Iterator
 
 from etils import epath
 
 from stepwiser_jax.data.records import Record, Renames, format_of, read_records, stem_of
+from stepwiser_jax.data.splits import split_of_row, splits_of_files
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.tasks.task import HELD_OUT_FIRST, Split
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
-_SPLIT_NAMES: dict[str, Split] = {
-    "test": "test",
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-}
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 
 
@@ -36,21 +31,15 @@ def read_named(source: str, renames: Renames | None = None) -> Iterator[tuple[st
 
 
 def read_splits(source: str, renames: Renames | None = None) -> Iterator[tuple[Split, Record]]:
-    """The most held-out split comes first. Among several files, what differs in their paths gives their splits."""
+    """Each row with its split. The most held-out files come first."""
     if source.startswith("tfds:"):
         from stepwiser_jax.data.tfds import read_tfds  # Slow to import, and most runs don't need it.
 
         yield from read_tfds(source.removeprefix("tfds:"), renames)
         return
-    files = find_files(source)
-    levels = zip(*(file.parts[:-1] for file in files), strict=False)
-    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
-    splits = {
-        file: split_of([stem_of(file), *file.parts[shared:-1]]) if len(files) > 1 else "train"
-        for file in files
-    }
-    for file in sorted(files, key=lambda file: HELD_OUT_FIRST.index(splits[file])):
-        yield from ((splits[file], record) for record in read_records(file, renames))
+    splits = splits_of_files(find_files(source))
+    for file in sorted(splits, key=lambda file: HELD_OUT_FIRST.index(splits[file])):
+        yield from ((split_of_row(record, splits[file]), record) for record in read_records(file, renames))
 
 
 def find_files(source: str) -> list[epath.Path]:
@@ -80,11 +69,6 @@ def _in_folder(folder: epath.Path) -> list[epath.Path]:
 
 def _is_data(path: epath.Path) -> bool:
     return format_of(path) in SUFFIXES and path.name not in _NOT_DATA and not path.is_dir()
-
-
-def split_of(names: list[str]) -> Split:
-    words = re.findall("[a-z]+", " ".join(names).lower())
-    return next((_SPLIT_NAMES[word] for word in words if word in _SPLIT_NAMES), "train")
 
 
 def _from_hub(source: str) -> epath.Path:
