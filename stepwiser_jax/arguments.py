@@ -11,6 +11,7 @@ from stepwiser_jax.method.paths import PathScore
 from stepwiser_jax.tasks.maths import CHECK_SECONDS
 
 _JUDGE = "a run directory, an export or other model folder, or a Hub id"
+_SCORED_FIELDS = ("problem", "steps", "response", "solution", "label", "id", "first_error", "step_scores")
 
 
 class Command(NamedTuple):
@@ -72,6 +73,7 @@ def _evaluate(parser: ArgumentParser) -> None:
         metavar="PATH",
         help="a data set or a run whose problems are looked for among the items; can be repeated",
     )
+    _fields(parser, *_SCORED_FIELDS)
     _json(parser)
     _asking(parser)
 
@@ -80,6 +82,7 @@ def _compare(parser: ArgumentParser) -> None:
     for name in ("first", "second"):
         parser.add_argument(name, help="a file of predictions, or a run that has finished evaluate")
     parser.add_argument("--data", help="the benchmark, if the predictions don't hold its labels")
+    _fields(parser, *_SCORED_FIELDS)
     _json(parser)
 
 

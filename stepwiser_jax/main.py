@@ -1,5 +1,6 @@
 """The command line: arguments in, one call out."""
 
+import errno
 import os
 import sys
 import traceback
@@ -27,6 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log_to_stderr()
     try:
         getattr(import_module(f"stepwiser_jax.commands.{COMMANDS[name].module}"), name)(**vars(options))
+        sys.stdout.flush()  # At exit, a failure would be too late to report.
     except UserError as error:
         return fail(2, f"error: {error}")
     except Preempted as error:
@@ -34,9 +36,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return fail(130, "interrupted")
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()
         return 141
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            _drop_output()
+            return fail(2, f"error: can't write {error.filename or 'the output'}: {error.strerror}")
         if is_out_of_memory(error):
             reason = str(error).strip().partition("\n")[0][:200] or "on the host"
             return fail(2, f"error: out of memory ({reason}).\n{MEMORY_ADVICE}")
@@ -45,6 +50,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         traceback.print_exc()
         return fail(1, f"error: this host or another has failed ({error!r:.300}); the same command resumes")
     return 0
+
+
+def _drop_output() -> None:
+    """Otherwise Python would try again at exit to write what is left, and fail aloud."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 if __name__ == "__main__":

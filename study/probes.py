@@ -27,9 +27,7 @@ def remark_f1(judge: StepJudge, items: Sequence[Item], temperature: float) -> di
         first_error([conclusion(step["analysis"]) for step in judgment["steps"]])
         for judgment in judge_in_shards(judge, items, temperature=temperature)
     )
-    return score(
-        items, {item.id: Prediction(error, [], False) for item, error in zip(items, errors, strict=True)}
-    )
+    return score(items, {item.id: Prediction(error, []) for item, error in zip(items, errors, strict=True)})
 
 
 def swapped_analyses(judge: GenerativeJudge, items: Sequence[Item]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from stepwiser_jax.data.predictions import (
     read_truths,
     save_predictions,
 )
+from stepwiser_jax.data.records import Renames
 from stepwiser_jax.data.solutions import Solution, read_items, read_solutions
 from stepwiser_jax.judging.judge import judge_in_shards, scores_of
 from stepwiser_jax.judging.loading import find_judge, load_judge
@@ -41,9 +42,11 @@ def evaluate(
     save: str | None,
     trained_on: list[str],
     as_json: bool,
+    fields: list[tuple[str, str]],
     **asking: Any,
 ) -> None:
-    items = read_items(data)
+    item_fields, prediction_fields = _split(fields)
+    items = read_items(data, item_fields)
     if predictions is not None:
         if (
             save
@@ -51,7 +54,7 @@ def evaluate(
             or any(asking[key] for key in ("template", "force_verdict", "max_tokens"))
         ):
             raise UserError("--save, --votes, --template, --force-verdict and --max-tokens need --judge")
-        seen, said = _seen(trained_on), read_predictions(predictions, items)
+        seen, said = _seen(trained_on), read_predictions(predictions, items, prediction_fields)
     else:
         seen = _seen([*trained_on, *([judge] if judge and is_run(judge) else [])])
         if save:
@@ -64,16 +67,26 @@ def evaluate(
     print(json.dumps(report) if as_json else describe_scores(report))
 
 
-def compare(first: str, second: str, data: str | None, as_json: bool) -> None:
-    files = [_saved_by(each) if is_run(each) else each for each in (first, second)]
-    items = read_items(data) if data else []
+def compare(first: str, second: str, data: str | None, as_json: bool, fields: list[tuple[str, str]]) -> None:
+    item_fields, prediction_fields = _split(fields)
+    files = [(_saved_by(each), {}) if is_run(each) else (each, prediction_fields) for each in (first, second)]
+    items = read_items(data, item_fields) if data else []
     truths = {item.id: Truth(item.subset, item.label) for item in items}
     if not data:
-        truths, others = map(read_truths, files)
+        truths, others = (read_truths(*file) for file in files)
         if odd := [key for key, truth in truths.items() if others.get(key, truth) != truth]:
             raise UserError(f"the two were scored on different data: they differ on the item {odd[0]!r}")
-    report = compare_predictions(truths, *(read_predictions(file, items) for file in files))
+    report = compare_predictions(truths, *(read_predictions(file, items, renames) for file, renames in files))
     print(json.dumps(report) if as_json else describe_comparison(report))
+
+
+def _split(fields: list[tuple[str, str]]) -> tuple[Renames, Renames]:
+    """The renames of the benchmark, and those of the predictions. Both have an id."""
+    predicted = ("first_error", "step_scores")
+    return (
+        {ours: theirs for ours, theirs in fields if ours not in predicted},
+        {ours: theirs for ours, theirs in fields if ours in ("id", *predicted)},
+    )
 
 
 def _saved_by(run_dir: str) -> str:

@@ -35,15 +35,15 @@ def score(
 
     answers_known = all(item.final_answer_correct is not None for item in covered)
     unseen = [item for item in covered if problem_id(item.problem) not in (trained_on or ())]
-    missed = [each.too_long for item in covered if (each := predictions[item.id]).first_error is None]
+    missed = [each.miss for item in covered if (each := predictions[item.id]).first_error is None]
     return {
         **f1(),
         "by_final_answer": f1(flawless=lambda item: bool(item.final_answer_correct))
         if answers_known
         else None,
         "f1_coin_flip": f1(hit=lambda item: coin_flip_hit(item.label, len(item.steps)))["f1"],
-        "unparsable": percent(missed.count(False), len(covered)),
-        "too_long": percent(missed.count(True), len(covered)),
+        "unparsable": percent(missed.count("unparsable"), len(covered)),
+        "too_long": percent(missed.count("too_long"), len(covered)),
         "coverage": {
             "scored": len(covered),
             "items": len(items),

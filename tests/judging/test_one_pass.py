@@ -31,7 +31,7 @@ def pair(tmp_path_factory, tiny, mesh):
     folder = tmp_path_factory.mktemp("model")
     language = torch_model("qwen2", folder, tie_word_embeddings=True)
     arch = huggingface.read_architecture(json.loads((folder / "config.json").read_text()))
-    ours = Model(arch, huggingface.read_weights(folder, arch, mesh), tiny.tokenizer)
+    ours = Model(arch, huggingface.read_weights(folder, arch, mesh, "float32"), tiny.tokenizer)
     tagger = transformers.AutoModelForTokenClassification.from_pretrained(folder, num_labels=3).eval()
     torch.nn.init.normal_(tagger.score.weight, std=0.25)
     classifier = ours.as_classifier(3, mesh)

@@ -65,6 +65,13 @@ def test_both_groupings_misses_and_coverage(evaluate):
         ([{"id": "x", "first_error": 0}], "no id in"),
         ([{"id": 0}], "has no 'first_error' or 'step_scores'"),
         ([{"id": 0, "first_error": True}], "first_error must be"),
+        ([{"id": 0, "first_error": 2}], "index of a step of 2"),
+        ([{"id": 3, "step_scores": [1, 1, 0]}], "its item has 2 steps"),
+        ([{"first_error": 0}], "has no 'id'"),
+        (
+            [{"id": 0, "first_error": 0, "steps": [{"text": "z", "verdict": None, "score": None}]}],
+            "another solution",
+        ),
         ([{"id": 0, "step_scores": [-3.2]}], "probabilities"),
         ([{"id": 0, "step_scores": [float("nan")]}], "probabilities"),
     ],
@@ -75,9 +82,50 @@ def test_bad_predictions_are_refused(evaluate, predictions, message):
     assert message in err
 
 
-@pytest.mark.parametrize(("key", "scores", "warns"), [(0, [1], True), (3, [1, 1, 0], True), (2, [0], False)])
-def test_scores_that_do_not_match_the_steps_are_pointed_out(evaluate, key, scores, warns):
-    assert ("one score per step" in evaluate([{"id": key, "step_scores": scores}])[2]) == warns
+@pytest.mark.parametrize(
+    ("key", "scores", "hit", "warns"),
+    [
+        (0, [0.7], 0, True),
+        (0, [], 0, True),
+        (0, [0.7, 0.7], 100, False),
+        (2, [0], 100, False),
+        (2, [1], 0, False),
+    ],
+)
+def test_a_step_with_no_score_is_not_taken_to_be_right(evaluate, key, scores, hit, warns):
+    _, out, err = evaluate([{"id": key, "step_scores": scores}], "--json")
+    report = json.loads(out)
+    assert report["subsets"]["set"]["error_accuracy" if key else "correct_accuracy"] == hit
+    assert (report["unparsable"], "count as misses" in err) == (0, warns)
+
+
+def test_rows_with_no_id_are_matched_by_place(command, tmp_path):
+    def evaluate(predictions, *flags):
+        for name, rows in ("set", items), ("said", predictions):
+            (tmp_path / name).write_text(json.dumps(rows))
+        return command(
+            "evaluate", "--data", tmp_path / "set", "--predictions", tmp_path / "said", "--json", *flags
+        )
+
+    items = [{"problem": f"p{label}", "steps": ["a", "b"], "label": label} for label in (1, -1, 0)]
+    for predictions in (
+        [{"id": at, "first_error": item["label"]} for at, item in enumerate(items)],
+        [{"id": f"set-{at}", "first_error": item["label"]} for at, item in enumerate(items)],
+        [item | {"prediction": item["label"]} for item in items],
+    ):
+        assert json.loads(evaluate(predictions)[1])["f1"] == 100
+    renamed = [{"id": at, "guess": item["label"]} for at, item in enumerate(items)]
+    assert json.loads(evaluate(renamed, "--field", "first_error=guess")[1])["f1"] == 100
+    assert json.loads(evaluate([item | {"prediction": 7} for item in items])[1])["unparsable"] == 100
+    assert "places from 0" in evaluate([{"id": at, "first_error": 0} for at in (1, 2, 3)])[2]
+    assert "has no 'id'" in evaluate([item | {"prediction": 0} for item in items[::-1]])[2]
+
+
+def test_a_full_disk_under_stdout_gets_a_message(evaluate, monkeypatch):
+    with open("/dev/full", "w") as full, monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", full)
+        status, _, err = evaluate([{"id": 0, "first_error": -1}])
+    assert (status, err) == (2, "error: can't write the output: No space left on device\n")
 
 
 def test_steps_are_scored_up_to_the_first_error(evaluate):
