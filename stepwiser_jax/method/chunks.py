@@ -15,22 +15,54 @@ _BLOCK_EDGE = re.compile(r"\\\\|\\\$|```|\$\$|\\\[|\\\]|\\begin\{[\w*]+\}|\\end\
 _OPENS_FORMULA = re.compile(r"\$\$|\\\[|\\begin\{|```|\$[^$]*\$[.,]?$")
 _CLOSES_FORMULA = re.compile(r"(\$\$|\\\]|\\end\{[\w*]+\})[.,]?$")
 _LEADS_ON = re.compile(r"([:,=]\**$)|^(#+ .*|\*\*[^*]*\*\*|\d+[.)] \*\*[^*]*\*\*)$")
+_FILLER = re.compile(
+    r"(?:\s|[-*_=\u2014\u2500]{3}[-*_=\u2014\u2500]*+|(?:[-*_] ){2,}+[-*_]|</?think(?:ing)?>)*+"
+)
+"""Rules and think tags, which say nothing to judge."""
+_NUMBERED = re.compile(r"[#* ]*step ?\d", re.I)
+_RESULT = re.compile(r"=|\\boxed")
+_UNFINISHED = re.compile(r"(?:[-+/&({\\;]|;}|[^*]\*)$")
+_SENTENCE_END = re.compile(r"[.!?\u3002][$*)]*$")
+_CONTINUES = re.compile(r"[=+&/),]|\\(approx|times|cdot|leq?|geq?|implies|Rightarrow|quad)\b|[a-z]+ [a-z$\\]")
 
 
 def segment(solution: str) -> list[str]:
-    """Cuts a solution at its blank lines, or at its line ends if it has none. The pieces join to the text.
+    """Cuts a solution into paragraphs, and those into lines where each line is a step. The pieces join to the text.
 
     A displayed formula stays whole and with its sentence, and a heading with what it heads.
     """
-    chunks: list[str] = []
+    paragraphs = cut(solution, _BLANK_LINE)
+    alone = sum(not _FILLER.fullmatch(each) for each in paragraphs) == 1
+    pieces = cut(solution, r"\n\s*") if alone else [step for each in paragraphs for step in _steps_in(each)]
+    chunks: list[list[str]] = [[]]
     previous = ""
-    for piece in cut(solution, _BLANK_LINE if re.search(_BLANK_LINE, solution.strip()) else r"\n\s*"):
-        if chunks and _belong_together(previous.strip(), piece.strip()):
-            chunks[-1] += piece
+    for piece in pieces:
+        if not _FILLER.fullmatch(piece):
+            if previous and not _belong_together(previous, piece.strip()):
+                chunks.append([])
+            previous = piece.strip()
+        chunks[-1].append(piece)
+    return list(map("".join, chunks)) if previous else []
+
+
+def _steps_in(paragraph: str) -> list[str]:
+    """Its lines are steps if they are numbered so, if each has a result, or if they are a run of sentences."""
+    lines = cut(paragraph, r"\n\s*")
+    said = [line.strip() for line in lines]
+    sentences = sum(bool(_SENTENCE_END.search(line)) for line in said) > 2
+    steps, has_result = [[lines[0]]], False
+    for line, (before, after) in zip(lines[1:], itertools.pairwise(said), strict=True):
+        has_result = has_result or bool(_RESULT.search(before))
+        results = has_result and _RESULT.search(after)
+        if _SENTENCE_END.search(before):
+            apart = results or sentences
         else:
-            chunks.append(piece)
-        previous = piece
-    return chunks if solution.strip() else []
+            apart = results and not _UNFINISHED.search(before) and not _CONTINUES.match(after)
+        if apart or _NUMBERED.match(after) or _FILLER.fullmatch(before):
+            steps.append([])
+            has_result = False
+        steps[-1].append(line)
+    return list(map("".join, steps))
 
 
 def cut(text: str, gap: str) -> list[str]:
@@ -54,8 +86,6 @@ def _blocks(text: str) -> list[int]:
 
 
 def _belong_together(before: str, after: str) -> bool:
-    if not before or not after:
-        return True
     sentence_goes_on = _CLOSES_FORMULA.search(before) and after[0].islower()
     return bool(_LEADS_ON.search(before) or _OPENS_FORMULA.match(after) or sentence_goes_on)
 

@@ -36,11 +36,41 @@ texts = st.lists(st.sampled_from(FRAGMENTS), max_size=20).map("".join)
         ["Thus\n\\begin{align*}\nA &= 1 \\\\[2pt]\nB &= 2\n\\end{align*}\n", "Done."],
         ["## Step 1\n\nAdd them.\n\n", "**Step 2**\n\nHalve it."],
         ["It costs \\$$5$.\n", "Twice is $10.\n", "Half is $5."],
+        ["[asy]\npair A;\n\n", "A = (0,1);\nB = (1,1);\n[/asy]"],
+        ["Start.\n\n", "x = 2 + 3\n  = 5\n\n", "y = 1 +\n4 = 5"],
         ["\n\nFirst.\r\n\r\n", "Second.\n\n"],
     ],
 )
 def test_a_formula_stays_with_its_sentence(chunks):
     assert segment("".join(chunks)) == chunks
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["8 - 3 = 5", "5 * 4 = 21", "21 / 7 = 3", "3 + 1 = \\boxed{4}"],
+        ["She has 8 - 3 = 5 pens.", "Then 5 * 4 = 21 caps.", "So \\boxed{21}."],
+        ["Step 1: Swap the cups", "Step 2: Lift the left one", "**Step 3:** Look"],
+    ],
+)
+def test_blank_lines_hide_no_step(lines):
+    for gaps in itertools.product(["\n", "\n\n"], repeat=len(lines)):
+        assert [step.strip() for step in segment("".join(map(str.__add__, lines, gaps)))] == lines
+
+
+@pytest.mark.parametrize(
+    "chunks",
+    [
+        ["Add.\n\n***\n\n", "Halve.\n\n- - -\n\n_____"],
+        ["<think>\n\n</think>\n\nAdd.\n", "Halve."],
+        ["<think>\nAdd.\n\n", "Halve.\n</think>\n", "It is 4.\n\n"],
+        ["## Plan\n\n---\n\nAdd.\n\n", "Halve."],
+        ["The red cup moves.\n", "The blue cup moves.\n", "The ball stays.\n\n", "Left."],
+    ],
+)
+def test_a_step_says_something(chunks):
+    assert segment("".join(chunks)) == chunks
+    assert segment("<think></think>\n\n---") == []
 
 
 @given(texts)
