@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from typing import Any
 
-from stepwiser_jax.data.answers import MANGLED
 from stepwiser_jax.data.cleaning import Cleaner, HeldOut, held_out
 from stepwiser_jax.data.overlap import ProblemSet
 from stepwiser_jax.data.problems import Posed, read_problem_texts, read_problems
@@ -20,6 +19,7 @@ from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.progress import log
 from stepwiser_jax.tasks.maths import Maths
 from stepwiser_jax.tasks.pool import WORKERS
+from stepwiser_jax.tasks.references import usable_reference
 
 _NAMED = 5
 """Dropped rows of each kind whose place is shown."""
@@ -71,7 +71,7 @@ def grade(file: str, fields: list[tuple[str, str]], seconds: float) -> None:
     with closing(Maths({}, {}, seconds)) as task, ThreadPoolExecutor(WORKERS) as checkers:
 
         def check(row: Solution) -> dict[str, Any]:
-            if not row.answer or MANGLED in row.answer:
+            if not row.answer or not usable_reference(row.answer):
                 return {"id": row.id, "correct": None, "extracted": None, "status": "no_reference"}
             found = task.grade(row.answer, untag(row.text), row.truncated)
             return {

@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from stepwiser_jax.data.records import Record, clean
-from stepwiser_jax.data.table_rows import Cell, SemicolonCell
+from stepwiser_jax.data.table_rows import Cell, SemicolonCell, UnsureCell
 from stepwiser_jax.method.verdicts import last_box
 from stepwiser_jax.runtime.progress import warn_once
 
@@ -24,7 +24,9 @@ _ACCOUNTING = re.compile(r"\([\d.]+\)|[\d.]+-", re.ASCII)
 
 def answer_text(record: Record, name: str) -> str:
     value = record.fields[name]
-    value = value[0] if isinstance(value, list) and len(value) == 1 else value
+    listed = record.value(name) if isinstance(value, str) and value.startswith(('["', "['")) else value
+    if isinstance(listed, list) and len(listed) == 1:  # OlympiadBench has such answers between dollars.
+        value = re.sub(r"(?<!\\)\$([^$]+)\$", r"\1", listed[0]) if isinstance(listed[0], str) else listed[0]
     if isinstance(value, str):
         value = _from_text(record, value)
     if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal | None):
@@ -32,7 +34,7 @@ def answer_text(record: Record, name: str) -> str:
     return value or "" if isinstance(value, str | None) else number_text(value)
 
 
-def number_text(value: int | float | Decimal) -> str:
+def number_text(value: str | int | float | Decimal) -> str:
     """With no exponent: LaTeX would read 1e-07 as a product with Euler's number."""
     number = Decimal(str(value))
     return re.sub(r"\.0*$", "", f"{number:f}") if number.is_finite() else ""
@@ -78,11 +80,14 @@ def _from_text(record: Record, stored: str) -> Any:
     if not isinstance(stored, Cell):
         return text
     if _ACCOUNTING.fullmatch(text):
-        warn_once("answers such as (3) and 3- are read as written; if they are negative numbers, write -3")
-    if isinstance(stored, SemicolonCell) and _THOUSANDS.fullmatch(text):
+        raise record.error(f"the answer {text!r} may be a negative number; write it as in -3 or 3")
+    if isinstance(stored, SemicolonCell | UnsureCell) and _THOUSANDS.fullmatch(text):
         raise record.error(
-            f"in the answer {text!r}, the mark may be for thousands or decimals; write it as in 1200 or 1.2"
+            f"in the answer {text!r}, the mark may be for thousands or decimals; write it as in 1200 or 1.2, "
+            "or separate the columns with commas"
         )
+    if isinstance(stored, UnsureCell) and _DECIMAL_COMMA.fullmatch(text):
+        raise record.error(f"the answer {text!r} may be a decimal or a list; write it as in 3.5 or 3, 5")
     if isinstance(stored, SemicolonCell) and _DECIMAL_COMMA.fullmatch(text):
         warn_once("in a file with semicolons, an answer such as 3,5 is read as 3.5; write a list as 3, 5")
         text = text.replace(",", ".")

@@ -6,19 +6,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from stepwiser_jax.data.answers import MANGLED
 from stepwiser_jax.data.overlap import ProblemSet
 from stepwiser_jax.data.problems import Posed
-from stepwiser_jax.method.verdicts import BOX, last_box
+from stepwiser_jax.tasks.references import usable_reference
 from stepwiser_jax.tasks.task import HELD_OUT_FIRST, Split
 
-_LONGEST_ANSWER = 1000
-_MOST_WORDS = 4
-_PLACEHOLDER = re.compile(
-    r"notfound|n/a|nan|null|#[a-z/0]+[!?]?|\d\d?-(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
-)
-"""What data sets put for no answer, and what spreadsheets make of errors and of fractions such as 1/2."""
-_WORD = re.compile(r"(?<![\\\w])[^\W\d_]{2,}\b(?=\s+[^\W\d_]|[,.}]|$)")
 _PROOF = re.compile(r"(?:^|[.:,;]\s{1,9})(prove|show that)\b", re.I)
 _LETTER = re.compile(r"[A-E]|\([A-E]\).*|[A-E][.:)](?!\d).*", re.S)
 _OPTION = re.compile(r"\b[ABC]\b")
@@ -64,13 +56,13 @@ class Cleaner:
 
     def _fault(self, posed: Posed) -> str | None:
         text, answer = posed.problem.text, posed.problem.answer
-        if not text or posed.several_turns:
-            return "several_turns" if text else "no_problem"
+        if not text or posed.fault:
+            return posed.fault or "no_problem"
         if self.needs_answers and re.sub(r"\\text|[\s{}]", "", answer).lower() in ("", "proof"):
             return "no_answer"
         if not self.maths:
             return None
-        if not verifiable(answer):
+        if not usable_reference(answer):
             return "unverifiable"
         if posed.inferred and _PROOF.search(text):
             return "proof"
@@ -90,16 +82,3 @@ class Cleaner:
             return "duplicate"
         self._seen[posed.split].add(key)
         return None
-
-
-def verifiable(answer: str) -> bool:
-    """Whether a response could match it by more than luck.
-
-    A rule, and not a call of the checker, whose time-outs would give each host and restart other problems.
-    """
-    if answer.isdecimal():
-        return len(answer) <= _LONGEST_ANSWER
-    if len(answer) > _LONGEST_ANSWER or MANGLED in answer or _PLACEHOLDER.fullmatch(answer.lower()):
-        return False
-    box = last_box(f"{BOX}{answer}}}")
-    return box is not None and box.content == answer and len(_WORD.findall(answer)) <= _MOST_WORDS

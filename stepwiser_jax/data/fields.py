@@ -39,14 +39,31 @@ RESPONSE = Field(
     ),
 )
 CHAT = Field(("messages", "conversations"))
+OPTIONS = ("choices", "options", "answer_choices")
+OPTION_COLUMNS = [[prefix + letter for letter in "abcdefghij"] for prefix in ("", "option_", "choice_")]
+CHOSEN = ("answer_key", "answer_index", "answer_idx", "correct", "correct_option", "label")
+"""Beside options, these too may hold the answer."""
 SPLIT = ("split", "data_split", "dataset_split", "partition", "set")
 CUT_OFF = ("truncated", "finish_reason", "finish_reasons", "stop_reason")
 
 KNOWN = {
     *(name for field in (ID, PROBLEM, ANSWER, SOLUTION, RESPONSE, CHAT) for name in field.names),
+    *OPTIONS,
+    *(name for names in OPTION_COLUMNS for name in names),
+    *CHOSEN,
     *SPLIT,
     *CUT_OFF,
-    *("body", "steps", "label", "labels", "subset", "final_answer_correct"),
+    *(
+        "body",
+        "context",
+        "passage",
+        "numbers",
+        "reward_model",
+        "steps",
+        "labels",
+        "subset",
+        "final_answer_correct",
+    ),
     *("first_error", "step_scores", "status"),
 }
 

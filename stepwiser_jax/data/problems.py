@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from stepwiser_jax.data.answers import answer_in, answer_text, only_box, split_answer
-from stepwiser_jax.data.chats import read_chat
-from stepwiser_jax.data.fields import ANSWER, CHAT, ID, PROBLEM, SOLUTION
+from stepwiser_jax.data.chats import is_chat, read_chat
+from stepwiser_jax.data.fields import ANSWER, ID, PROBLEM, SOLUTION
 from stepwiser_jax.data.rated import read_rated
 from stepwiser_jax.data.records import Record, Renames
+from stepwiser_jax.data.shapes import MASK, flatten
 from stepwiser_jax.data.sources import read_splits
 from stepwiser_jax.method.verdicts import BOX, last_box
 from stepwiser_jax.runtime.progress import warn_once
@@ -24,20 +25,35 @@ class Posed(NamedTuple):
     place: str | None = None
     inferred: bool = False
     """Whether the answer was taken from the solution."""
-    several_turns: bool = False
+    fault: str | None = None
+    """Why it is no problem to pose, if reading it shows that."""
 
 
 def read_problems(source: str, renames: Renames | None = None) -> Iterator[Posed]:
-    for index, (split, row) in enumerate(read_splits(source, renames)):
+    """A table's totals and remarks come last, so that they are counted among the dropped rows."""
+    notes: list[Posed] = []
+
+    def on_note(place: str, note: str) -> None:
+        notes.append(Posed("train", Problem(note, ""), place=place, fault="note"))
+
+    for index, (split, row) in enumerate(read_splits(source, renames, on_note)):
         record = flatten(row)
         if not (name := _answer_name(record)) and not record.name_of(SOLUTION):
             record.need(PROBLEM)
             raise record.lacks(*ANSWER.usual, "solution")
         _warn_of_rivals(row, renames or {})
-        several_turns = "several_turns" in record.fields
+        problem = _problem(record, name)
         yield Posed(
-            split, _problem(record, name), row.id(index, ID.usual), row.place, not name, several_turns
+            split, problem, row.id(index, ID.usual), row.place, not name, _fault(record, problem.text)
         )
+    yield from notes
+
+
+def _fault(record: Record, text: str) -> str | None:
+    if "several_turns" in record.fields:
+        return "several_turns"
+    masks = [int(index) for index in MASK.findall(text)]
+    return "masked_numbers" if 0 in masks or (masks and "numbers" in record.fields) else None
 
 
 def read_questions(source: str) -> list[tuple[Any, Problem]]:
@@ -74,40 +90,9 @@ def problem_text(record: Record) -> str:
 
 def reference(record: Record, gold: bool) -> str:
     """The answer of a flattened row; empty if it has none. With `gold`, its `solution` may give it."""
-    if name := _answer_name(record) if gold else record.name_of(ANSWER):
+    if name := record.name_of(ANSWER):
         return split_answer(answer_text(record, name))[1]
-    return answer_in(record.text("solution"))[1] if gold and record.fields.get("solution") else ""
-
-
-def flatten(record: Record) -> Record:
-    """Gives a row of SVAMP, PRM800K, ProcessBench or a chat the fields that a plain one has."""
-    fields = record.fields
-    found: dict[str, Any] = {}
-    if "problem" not in fields and fields.get("body") and fields.get("question"):
-        found = {"problem": f"{record.text('body').strip()} {record.text('question').strip()}"}
-    elif isinstance(question := fields.get("question"), dict) and "problem" in question:
-        found = {"problem": question["problem"], "answer": question.get("ground_truth_answer")}
-    elif (
-        "final_answer_correct" in fields
-        and isinstance(steps := record.value("steps"), list)
-        and not record.name_of(ANSWER)
-    ):
-        solution = "\n\n".join(map(str, steps))
-        box = last_box(solution) if record.value("final_answer_correct") is True else None
-        found = {"answer": box and box.content, "solution": solution if record.value("label") == -1 else None}
-    elif not fields.keys() & set(PROBLEM.usual) and (name := record.name_of(CHAT)):
-        found = _from_chat(record, record.value(name))
-    elif isinstance(fields.get("prompt"), list) or isinstance(fields.get("problem"), list):
-        name = record.need(PROBLEM)
-        fields = {key: value for key, value in fields.items() if key != name or not isinstance(value, list)}
-        found = {} if name in fields else _from_chat(record, record.fields[name])
-    return Record(found | fields, record.place) if found else record
-
-
-def _from_chat(record: Record, turns: Any) -> dict[str, Any]:
-    chat = read_chat(record, turns)
-    found = {"problem": chat.question} | ({} if chat.reply is None else {"solution": chat.reply})
-    return found | ({"several_turns": True} if chat.several_turns else {})
+    return answer_in(_worked(record, "solution") or "")[1] if gold else ""
 
 
 def _warn_of_rivals(record: Record, renames: Renames) -> None:
@@ -134,13 +119,21 @@ def _answer_name(record: Record) -> str | None:
 def _problem(record: Record, answer_name: str | None) -> Problem:
     # Beside an answer, a `response` is more likely a model's attempt than a worked solution.
     name = "solution" if answer_name else record.name_of(SOLUTION)
-    solution = record.text(name) if name and record.fields.get(name) is not None else None
+    solution = _worked(record, name) if name else None
     if answer_name:
         worked, answer = split_answer(answer_text(record, answer_name))
         solution = solution or worked
     else:
         solution, answer = answer_in(solution or "")
     return with_answer(problem_text(record), answer, solution)
+
+
+def _worked(record: Record, name: str) -> str | None:
+    """Of several worked solutions, the first."""
+    if (listed := record.listed(name)) is not None:
+        first = read_chat(record, listed).reply if is_chat(listed) else next(iter(listed), None)
+        record = Record({name: first}, record.place)
+    return None if record.fields.get(name) is None else record.text(name)
 
 
 def with_answer(text: str, answer: str, solution: str | None) -> Problem:

@@ -1,12 +1,13 @@
 """The rows of a data file, whatever its format."""
 
+import ast
 import contextlib
 import functools
 import json
 import re
 import reprlib
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +16,9 @@ from etils import epath
 from stepwiser_jax.data.fields import KNOWN, Field, plain_name
 from stepwiser_jax.data.json_rows import json_rows
 from stepwiser_jax.data.limits import ROW_CHARACTERS
-from stepwiser_jax.data.table_rows import Cell, table_rows
+from stepwiser_jax.data.table_rows import Cell, Note, table_rows
 from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.progress import log
 from stepwiser_jax.runtime.text import as_text, open_bytes
 
 Renames = Mapping[str, str]
@@ -102,9 +104,18 @@ class Record:
     def value(self, name: str) -> Any:
         """A number, flag or list, even if it was saved as text. None if the row has none."""
         if isinstance(value := self.fields.get(name), str):
-            word = value.strip().lower().replace("\u2212", "-")
+            text = value.strip()
+            if not text.startswith(("[", "{")):
+                text = text[:1000].lower().replace("\u2212", "-") or "null"
             with contextlib.suppress(ValueError, RecursionError):
-                return json.loads(value if word.startswith(("[", "{")) else word or "null", strict=False)
+                return json.loads(text, strict=False)
+            # Pandas writes a list as Python prints it. An array's print lacks the commas, and would be misread.
+            with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                if (
+                    text.startswith(("['", '["', "[{'", "{'"))
+                    and repr(found := ast.literal_eval(text)) == text
+                ):
+                    return found
         return value
 
     def listed(self, name: str) -> list[Any] | None:
@@ -130,9 +141,20 @@ def clean(text: str) -> str:
     return str(text) if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def read_records(path: epath.Path, renames: Renames | None = None) -> Iterator[Record]:
+def skip_note(place: str, note: str) -> None:
+    log.warning(f"{place}: skipped {note!r:.60}, which looks like a note or a total")
+
+
+def read_records(
+    path: epath.Path, renames: Renames | None = None, on_note: Callable[[str, str], None] = skip_note
+) -> Iterator[Record]:
+    """`on_note` is given the place and text of each line of a table that is no row."""
     wanted = KNOWN | {plain_name(column) for column in (renames or {}).values()}
-    return (Record.of(row, place, renames) for place, row in read_rows(path, wanted))
+    for place, row in read_rows(path, wanted):
+        if isinstance(row, Note):
+            on_note(place, row)
+        else:
+            yield Record.of(row, place, renames)
 
 
 def read_rows(path: epath.Path, wanted: Collection[str] = ()) -> Iterator[tuple[str, Any]]:

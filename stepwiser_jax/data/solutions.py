@@ -8,9 +8,10 @@ from typing import Any, Literal
 
 from stepwiser_jax.data.fields import ANSWER, PROBLEM, RESPONSE
 from stepwiser_jax.data.limits import STEPS
-from stepwiser_jax.data.problems import flatten, problem_text, reference
+from stepwiser_jax.data.problems import problem_text, reference
 from stepwiser_jax.data.records import Record, Renames
 from stepwiser_jax.data.responses import Response, has_response, read_responses
+from stepwiser_jax.data.shapes import flatten
 from stepwiser_jax.data.sources import read_named
 from stepwiser_jax.method.chunks import split_steps
 from stepwiser_jax.runtime.errors import UserError

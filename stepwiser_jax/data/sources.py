@@ -1,11 +1,11 @@
 """Finds the files that a source names, and the split that each belongs to."""
 
 import glob
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from etils import epath
 
-from stepwiser_jax.data.records import Record, Renames, format_of, read_records, stem_of
+from stepwiser_jax.data.records import Record, Renames, format_of, read_records, skip_note, stem_of
 from stepwiser_jax.data.splits import split_of_row, splits_of_files
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.tasks.task import HELD_OUT_FIRST, Split
@@ -30,7 +30,9 @@ def read_named(source: str, renames: Renames | None = None) -> Iterator[tuple[st
         raise UserError(f"{source} has no rows")
 
 
-def read_splits(source: str, renames: Renames | None = None) -> Iterator[tuple[Split, Record]]:
+def read_splits(
+    source: str, renames: Renames | None = None, on_note: Callable[[str, str], None] = skip_note
+) -> Iterator[tuple[Split, Record]]:
     """Each row with its split. The most held-out files come first."""
     if source.startswith("tfds:"):
         from stepwiser_jax.data.tfds import read_tfds  # Slow to import, and most runs don't need it.
@@ -39,7 +41,9 @@ def read_splits(source: str, renames: Renames | None = None) -> Iterator[tuple[S
         return
     splits = splits_of_files(find_files(source))
     for file in sorted(splits, key=lambda file: HELD_OUT_FIRST.index(splits[file])):
-        yield from ((split_of_row(record, splits[file]), record) for record in read_records(file, renames))
+        yield from (
+            (split_of_row(record, splits[file]), record) for record in read_records(file, renames, on_note)
+        )
 
 
 def find_files(source: str) -> list[epath.Path]:

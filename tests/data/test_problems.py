@@ -73,6 +73,49 @@ def test_the_usual_shapes_are_recognised(read, row, answer, solution):
     ]
 
 
+PICK = "Pick.\n(A) 4\n(B) 0\n(C) 1"
+
+
+@pytest.mark.parametrize(
+    ("row", "problem", "answer"),
+    [
+        ({"question": "Pick.", "choices": ["4", "0", "1"], "answer": 1}, PICK, "B"),
+        ({"question": "Pick.", "choices": ["4", "0", "1"], "answer": "1"}, PICK, "C"),
+        ({"question": "Pick.", "options": ["A)4", "B)0", "C)1"], "correct": "c"}, PICK, "C"),
+        (
+            {"question": "Pick.", "choices": {"label": [*"ABC"], "text": [*"401"]}, "answerKey": "A"},
+            PICK,
+            "A",
+        ),
+        ({"question": "Pick.", "A": 4, "B": 0, "C": 1, "answer": "(B)"}, PICK, "B"),
+        ({"question": PICK, "options": {"A": 4, "B": 0, "C": 1}, "answer": "B"}, PICK, "B"),
+        ({"question": "Pick.", "options": "A. 4 B. 0", "answer": "B"}, "Pick.\nA. 4 B. 0", "B"),
+        ({"question": "Add.", "a": 1, "b": 2, "options": {"seed": 1}, "answer": 3}, "Add.", "3"),
+        (
+            {"question": "x?", "context": "2x = 4", "solution": ["a", "b"], "final_answer": ["$2$"]},
+            "2x = 4\n\nx?",
+            "2",
+        ),
+        ({"prompt": chat("Add."), "reward_model": {"ground_truth": '["5"]'}}, "Add.", "5"),
+        ({"prompt": chat("Add."), "completion": chat("", "\\boxed{5}")[2:]}, "Add.", "5"),
+        (
+            {
+                "Body": "Take number1.",
+                "Question": "Take number1. Add number0.",
+                "Numbers": "2.5 7.0",
+                "Answer": 9.5,
+            },
+            "Take 7. Add 2.5.",
+            "9.5",
+        ),
+        ({"question": "Zero it.", "answer": "\\begin{bmatrix}0\\end{bmatrix}" * 4}, "Zero it.", None),
+    ],
+)
+def test_a_problem_shows_all_that_its_answer_rests_on(read, row, problem, answer):
+    [found] = read([row])[1]
+    assert (found["problem"], found["answer"]) == (problem, answer or row["answer"])
+
+
 def test_other_names_are_mapped_and_ambiguous_ones_are_listed(read):
     row = {"instruction": "Add.", "input": "1 + 1", "reward": {"Truth": 2}, "target": 3}
     status, _, err = read([row])
@@ -105,6 +148,7 @@ def test_every_dropped_row_is_counted_and_can_be_seen(read, tmp_path):
             {"problem": "A B " * 500_000 + "C", "solution": "\\boxed{A}"},
         ),  # Read in linear time.
         ("several_turns", {"messages": chat("h", "\\boxed{1}", "Sure?", "\\boxed{2}")}),
+        ("masked_numbers", {"problem": "Halve N_00.", "answer": 1}),
         ("in_test_set", {"problem": "held out", "answer": 1}),
     ]
     (held_out := tmp_path / "test.json").write_text(json.dumps({"problem": "held  out", "steps": ["x"]}))

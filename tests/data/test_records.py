@@ -33,7 +33,8 @@ JSON = st.recursive(
     max_leaves=8,
 )
 NAMES = (
-    "id problem question answer solution steps label messages prompt Body final_answer_correct first_error"
+    "id problem question answer solution steps label messages prompt Body final_answer_correct first_error "
+    "response generations choices options numbers context reward_model split extra_info finish_reason"
 )
 
 
@@ -84,7 +85,7 @@ SAVED = {
 
 @pytest.mark.parametrize("name", SAVED)
 def test_a_file_reads_alike_however_it_was_saved(saved, name):
-    found = [posed.problem for posed in read_problems(saved(name, SAVED[name]))]
+    found = [posed.problem for posed in read_problems(saved(name, SAVED[name])) if not posed.fault]
     assert [{"problem": problem.text, "answer": problem.answer} for problem in found] == ROWS
 
 
@@ -108,6 +109,40 @@ def test_utf8_after_a_megabyte_of_ascii_stays_utf8(saved, past):
     text = "a" * (2**20 - len(start) + past) + "\u00bd of 9\u00b0"
     [posed] = read_problems(saved("late.jsonl", start + text + '", "answer": 1}'))
     assert posed.problem.text[-20:] == text[-20:]
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Half of 8?', "A third of 9?", 'How long is 3"', '"Four" less 1?', "Last?"],
+        ["First?", '"Never closed', "Last?"],
+    ],
+)
+def test_a_tsv_without_quoting_loses_no_row(saved, texts):
+    path = saved("bare.tsv", "problem\tanswer\n" + "".join(f"{text}\t1\n" for text in texts))
+    found = [(posed.problem.text, posed.place.split()[-1]) for posed in read_problems(path)]
+    assert found == [(text, str(line)) for line, text in enumerate(texts, 2)]
+
+
+def test_a_column_that_shows_its_decimal_point_is_read_as_written(saved):
+    answers = ["2,7", "4.125", "0.75"]
+    path = saved("points.tsv", table([{"problem": "p", "answer": each} for each in answers], delimiter="\t"))
+    assert [posed.problem.answer for posed in read_problems(path)] == answers
+
+
+def test_only_a_total_is_taken_for_one_and_it_is_counted(command, saved):
+    rows = "topic,problem,answer\nAverage,Of 2 and 4?,3\nsum,2+4,6\nTotal,,9\nChecked by Kim\n"
+    _, out, err = command("data", saved("topics.csv", rows))
+    assert [json.loads(line)["answer"] for line in out.splitlines()] == ["3", "6"]
+    assert "dropped 2: {'note': 2}" in err
+
+
+def test_a_list_in_a_cell_may_be_written_as_pandas_does(saved):
+    steps = ["It's 2.", "a\\b"]
+    [found] = read_solutions(saved("lists.csv", table([{"problem": "p", "steps": steps}])))
+    assert found.steps == steps
+    with pytest.raises(UserError, match="JSON list"):
+        list(read_solutions(saved("arrays.csv", table([{"problem": "p", "steps": "['a' 'b']"}]))))
 
 
 def test_a_cell_is_no_header_and_no_number_unless_it_must_be(saved):
@@ -158,6 +193,11 @@ BAD = {
     "quote.csv": ('problem,answer\na,1\n"b,2\nc,3', "line 3: .*quote"),
     "thousands.csv": ("problem;answer\na;1,200", "thousands or decimals"),
     "points.csv": ("problem;answer\na;1.000", "thousands or decimals"),
+    "points.tsv": ("problem\tanswer\na\t7.250", "thousands or decimals"),
+    "comma.tsv": ("problem\tanswer\tv\na\t7,25\t1.5", "a decimal or a list"),
+    "negative.csv": ("problem,answer\na,(8)", "may be a negative"),
+    "index.jsonl": ('{"question": "a", "choices": ["x", "y"], "answer": 2}', "write the answers as letters"),
+    "index.csv": ("question,A,B,C,answer\na,1,2,3,2", "write the answers as letters"),
     "book.xlsx": (b"PK\x03\x04", "save it as CSV"),
     "mixed.jsonl": (lines().encode() * 9000 + lines().encode("cp1252"), "save it as UTF-8"),
     "brackets.json": ("[" * 100_000, "nested more than"),
@@ -195,6 +235,8 @@ def test_json_is_read_as_written_wherever_its_blocks_end(values, block, indent, 
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
 )
 def test_a_table_is_read_as_written(saved, texts, mark, encoding):
+    # Between tabs, a cell whose lines have tabs too can't be told from rows with no quoting.
+    texts = [text.replace("\t", " ") if mark == "\t" and "\n" in text else text for text in texts]
     rows = [{"problem": f"{text}?", "answer": str(at)} for at, text in enumerate(texts)]
     path = saved("any.csv", table(rows, delimiter=mark).encode(encoding))
     assert [record.fields for record in read_records(epath.Path(path))] == rows
@@ -224,7 +266,11 @@ def test_a_damaged_file_is_read_or_refused_and_never_crashes(saved, name, edits)
 
 @given(
     st.dictionaries(
-        st.sampled_from(NAMES.split()), JSON | st.sampled_from(["p", ["a"], -1, "\\boxed{1}", "a\n#### 1"])
+        st.sampled_from(NAMES.split()),
+        JSON
+        | st.sampled_from(
+            ["p", "number0", ["a"], ["a", "b"], [{"role": "user"}], -1, "\\boxed{1}", "a\n#### 1"]
+        ),
     )
 )
 @example({"problem": "\ud800", "steps": ["\udfff"], "label": 0, "id": 1, "first_error": float("inf")})
