@@ -44,6 +44,48 @@ def _run(parser: ArgumentParser) -> None:
     )
     _config(parser)
     parser.add_argument("--stages", help="run only these, separated by commas")
+    parser.add_argument(
+        "--redo",
+        metavar="STAGE",
+        help="run it again, and those that rest on it; `samples` draws the rollouts again",
+    )
+
+
+def _status(parser: ArgumentParser) -> None:
+    _config(parser)
+    parser.add_argument("--stages", help="show only these, separated by commas")
+    _json(parser)
+
+
+def _clean(parser: ArgumentParser) -> None:
+    parser.add_argument("run_dir")
+    parser.add_argument(
+        "folders",
+        nargs="*",
+        default=[],
+        metavar="STAGE[/NAME]",
+        help="unused rollouts or checkpoints to remove too",
+    )
+    parser.add_argument("--yes", action="store_true", help="remove them; without it, they are only listed")
+
+
+def _label(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--policy", required=True, help=f"what draws the rollouts: {_JUDGE}, or RUN_DIR/STAGE"
+    )
+    parser.add_argument("file", help="rows with `problem`, `answer`, and `steps` or a `response` to split")
+    parser.add_argument(
+        "--rollouts", type=count, default=16, help="from the start and after each step; %(default)s"
+    )
+    parser.add_argument(
+        "--max-tokens", type=count, default=2048, help="of a solution with its rollout; %(default)s"
+    )
+    parser.add_argument("--rule", choices=("abs_q", "rel_ratio", "rel_effective"), help="rel_ratio")
+    parser.add_argument("--gamma", type=number, help="for rel_ratio; 0.7")
+    parser.add_argument("--alpha", type=number, help="for rel_effective; 0.8")
+    parser.add_argument("--temperature", type=temperature, default=1.0, help="the policy's; 1")
+    parser.add_argument("--seed", type=int, default=0)
+    _fields(parser, "problem", "answer", "steps", "response")
 
 
 def _plan(parser: ArgumentParser) -> None:
@@ -122,8 +164,9 @@ def _export(parser: ArgumentParser) -> None:
         "run_dir", help="for its judge; RUN_DIR/sft, RUN_DIR/select or RUN_DIR/train_policy for a policy"
     )
     parser.add_argument("out", help="a new folder")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="of the weights; float32")
     parser.add_argument(
-        "--dtype", choices=["float32", "bfloat16"], default="float32", help="of the weights; float32"
+        "--labels", action="store_true", help="write the run's labels, in TRL's stepwise format"
     )
 
 
@@ -236,6 +279,21 @@ COMMANDS = {
         "judge --judge runs/demo solutions.jsonl",
         _run,
     ),
+    "status": Command(
+        "run", "Say what a config's run would do, and why.", "status --config demo label.rule=abs_q", _status
+    ),
+    "clean": Command(
+        "clean",
+        "List or remove the folders that a run's latest config doesn't use.",
+        "clean runs/demo\nclean runs/demo train_judge --yes",
+        _clean,
+    ),
+    "label": Command(
+        "label",
+        "Label each step of your solutions by Monte Carlo rollouts, and print JSON Lines.",
+        "label --policy HuggingFaceTB/SmolLM2-1.7B-Instruct --rollouts 4 solutions.jsonl",
+        _label,
+    ),
     "judge": Command(
         "judge",
         "Judge every step of each solution, and print JSON Lines.",
@@ -267,7 +325,10 @@ COMMANDS = {
         _select,
     ),
     "export": Command(
-        "export", "Write a judge or a policy as a Hugging Face folder.", "export runs/demo my-judge", _export
+        "export",
+        "Write a judge or a policy as a Hugging Face folder, or a run's labels.",
+        "export runs/demo my-judge\nexport runs/demo my-labels --labels",
+        _export,
     ),
     "report": Command(
         "report",

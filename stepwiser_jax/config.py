@@ -1,6 +1,7 @@
 """The root config."""
 
-from typing import Literal, Self, get_args
+from types import ModuleType
+from typing import TYPE_CHECKING, Literal, Self
 
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -9,26 +10,69 @@ from stepwiser_jax.data.loading import TaskConfig
 from stepwiser_jax.judging.interface import JudgeConfig
 from stepwiser_jax.judging.judge import votes_fault
 from stepwiser_jax.method.prompts import Prompts
-from stepwiser_jax.model.handles import ModelConfig
+from stepwiser_jax.model.handles import Handle, ModelConfig, find_model
 from stepwiser_jax.runtime.mesh import MeshConfig
 from stepwiser_jax.runtime.settings import Settings
 from stepwiser_jax.sampling.sampler import SamplerConfig
 from stepwiser_jax.search.policy import PROMPT_ROOM
+from stepwiser_jax.stages import (
+    annotate,
+    evaluate,
+    label,
+    search,
+    segment,
+    select,
+    sft,
+    train_judge,
+    train_policy,
+)
 from stepwiser_jax.stages.annotate import AnnotateConfig
 from stepwiser_jax.stages.evaluate import EvaluateConfig
 from stepwiser_jax.stages.label import LabelConfig
-from stepwiser_jax.stages.objectives import TrainJudgeConfig
-from stepwiser_jax.stages.reuse import ReuseConfig
 from stepwiser_jax.stages.search import SearchConfig
-from stepwiser_jax.stages.segment import SegmentConfig
+from stepwiser_jax.stages.segment.teacher import SegmentConfig
 from stepwiser_jax.stages.select import SelectConfig
 from stepwiser_jax.stages.sft import SftConfig
+from stepwiser_jax.stages.train_judge.objectives import TrainJudgeConfig
 from stepwiser_jax.stages.train_policy import TrainPolicyConfig
 
-Stage = Literal[
-    "segment", "sft", "annotate", "label", "train_judge", "evaluate", "search", "select", "train_policy"
-]
-STAGES: tuple[Stage, ...] = get_args(Stage)
+STAGES: dict[str, ModuleType] = {
+    module.__name__.rpartition(".")[2]: module
+    for module in (segment, sft, annotate, label, train_judge, evaluate, search, select, train_policy)
+}
+"""In the order in which they run."""
+_ON_REQUEST = ("select", "train_policy")
+_WITHOUT_A_POLICY = ("label", "train_judge", "evaluate")
+
+if TYPE_CHECKING:
+    Stage = str
+else:
+    Stage = Literal[*STAGES]
+
+
+class ReuseConfig(Settings):
+    policy: str | None = None
+    """As `policy`; the run then also reports the other run's `segment` and `sft`."""
+    annotations: str | None = None
+    """A run whose policy and annotations take the place of `segment`, `sft` and `annotate`."""
+    solutions: str | None = None
+    """A file of solutions to the task's problems, which `annotate` labels in place of the policy's own."""
+    judge: str | None = None
+    """What `train_judge` starts from in place of the policy: a run's judge, one of a run's stages, a model folder or
+    a Hub id."""
+    trained_judge: str | None = None
+    """A finished judge that `search`, `select` and `train_policy` use in place of this run's own."""
+
+    @property
+    def source(self) -> str | None:
+        """Where the policy is borrowed from."""
+        return self.annotations or self.policy
+
+    @pydantic.model_validator(mode="after")
+    def _annotations_come_alone(self) -> Self:
+        if self.annotations and (self.policy or self.solutions):
+            raise ValueError("annotations come with their policy and solutions; set those two to null")
+        return self
 
 
 class ProfileConfig(Settings):
@@ -74,9 +118,14 @@ class Config(Settings):
     """Where everything is stored."""
     seed: NonNegativeInt = 0
     """Of weights, generated problems, data order and sampling."""
-    stages: tuple[Stage, ...] = Field(STAGES[:-2], min_length=1)
+    stages: tuple[Stage, ...] = Field(
+        tuple(stage for stage in STAGES if stage not in _ON_REQUEST), min_length=1
+    )
     """The stages to run; by default, all but `select` and `train_policy`. They always run in the method's order."""
-    model: ModelConfig
+    policy: str | None = None
+    """A Hub id, a model folder, an export, a run or one of its stages, which is the policy as it is. `segment` and
+    `sft` are then left out. Steps are cut by rule, unless it was tuned here to mark its chunks."""
+    model: ModelConfig = ModelConfig()
     task: TaskConfig
     reuse: ReuseConfig = ReuseConfig()
     prompts: Prompts = Prompts()
@@ -95,21 +144,46 @@ class Config(Settings):
     profile: ProfileConfig = ProfileConfig()
     forecast: ForecastConfig = ForecastConfig()
 
-    def computes(self, stage: Stage) -> bool:
+    @property
+    def policy_source(self) -> str | None:
+        """What names the policy, if the run doesn't tune one."""
+        return self.policy or self.reuse.source
+
+    def starting_model(self) -> Handle:
+        """The policy, or what `sft` makes it from; with `task.steps`, what the judge starts from."""
+        if self.task.steps and self.reuse.judge:
+            return find_model(self.reuse.judge, "judge")
+        return (
+            find_model(self.policy_source, "policy") if self.policy_source else self.model.handle(self.seed)
+        )
+
+    def has(self, stage: str) -> bool:
+        if self.task.steps:
+            return stage in _WITHOUT_A_POLICY
+        return not (self.policy_source and stage in ("segment", "sft"))
+
+    def computes(self, stage: str) -> bool:
         """Whether this run does the stage's work itself."""
-        spared = {
-            "segment": self.reuse.lender,
-            "sft": self.reuse.lender,
-            "annotate": self.reuse.annotations,
-            **dict.fromkeys(("search", "select", "train_policy")),
-        }
-        return stage in self.stages and not (stage in spared and (spared[stage] or self.task.steps))
+        return (
+            stage in self.stages and self.has(stage) and not (stage == "annotate" and self.reuse.annotations)
+        )
 
     @pydantic.model_validator(mode="after")
     def _sections_agree(self) -> Self:
         training, label = self.train_judge, self.label
-        grpo_keys = training.identity().keys() & {"kl", "resample", "normalisation"}
+        grpo_keys = training.changed().keys() & {"kl", "resample", "normalisation"}
         faults = {
+            "set policy, model.source or model.scratch": not (
+                self.model.source
+                or self.model.scratch
+                or self.policy_source
+                or (self.task.steps and self.reuse.judge)
+            ),
+            "policy, reuse.policy and reuse.annotations each name the policy; set one": self.policy
+            and self.reuse.source,
+            "annotate.stop_when_enough can't know how many labels label.second_judge will drop; set one of them": (
+                self.annotate.stop_when_enough and label.second_judge and self.computes("annotate")
+            ),
             "train_judge.rejection_sampling needs judge.kind=generative": (
                 training.rejection_sampling and self.judge.one_pass
             ),
@@ -125,11 +199,11 @@ class Config(Settings):
                 self.segment.teacher and self.model.scratch and self.computes("segment")
             ),
             "task.steps has no policy, so of reuse only reuse.judge applies": (
-                self.task.steps and (self.reuse.lender or self.reuse.solutions or self.reuse.trained_judge)
+                self.task.steps and (self.policy_source or self.reuse.solutions or self.reuse.trained_judge)
             ),
             "task.steps has no policy, so its only stages are label, train_judge and evaluate": (
                 self.task.steps
-                and ({*STAGES[-2:]} & {*self.stages} or not any(map(self.computes, self.stages)))
+                and ({*_ON_REQUEST} & {*self.stages} or not any(map(self.computes, self.stages)))
             ),
             "label.gold, label.min_confidence and train_judge.weigh_by_confidence don't apply to task.steps": (
                 self.task.steps and (label.gold or label.min_confidence or training.weigh_by_confidence)
@@ -137,8 +211,8 @@ class Config(Settings):
         }
         if fault := votes_fault(self.judge, self.evaluate.temperature, self.evaluate.votes):
             raise ValueError(f"evaluate.votes: {fault}")
-        if found := [message for message, applies in faults.items() if applies]:
-            raise ValueError("; ".join(found))
+        if broken := [message for message, applies in faults.items() if applies]:
+            raise ValueError("; ".join(broken))
         return self
 
     @pydantic.model_validator(mode="after")

@@ -1,122 +1,139 @@
-"""Runs a config's stages in order, skipping those that are finished for the same settings and inputs."""
+"""Runs a config's stages in order, skipping those that are finished for the same inputs."""
 
 import json
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
+from typing import Any
 
 from etils import epath
 
-from stepwiser_jax.config import Config, ProfileConfig
-from stepwiser_jax.data.loading import load_task
-from stepwiser_jax.data.problems import read_problem_ids
+from stepwiser_jax.config import Config
+from stepwiser_jax.model.architecture import TRAINING, shardings
+from stepwiser_jax.model.handles import Pretrained, Scratch
 from stepwiser_jax.report.page import write_report
 from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import fingerprint
 from stepwiser_jax.runtime.mesh import make_mesh
 from stepwiser_jax.runtime.progress import log
-from stepwiser_jax.stages import evaluate
-from stepwiser_jax.stages.context import Context
-from stepwiser_jax.store.files import read_record, write_lines, write_record, write_text
+from stepwiser_jax.sampling.devices import Devices
+from stepwiser_jax.store.files import write_lines, write_record, write_text
 from stepwiser_jax.store.folders import Folder
 from stepwiser_jax.store.lease import lease
-from stepwiser_jax.store.pins import environment, pinned, pinning
+from stepwiser_jax.store.pins import environment, pinning
 from stepwiser_jax.store.profile import profiling
-from stepwiser_jax.tasks.task import Task
-from stepwiser_jax.workflow import Workflow, lay_out
+from stepwiser_jax.store.runs import describe_damage, needs_training
+from stepwiser_jax.workflow import Workflow, open_task
 
 
-def run(config: Config) -> dict[str, Folder]:
+def run(config: Config, redo: str | None = None) -> dict[str, Folder]:
     """Returns the folder of every stage that is finished for this config. All hosts call it together."""
-    run_dir, mesh = epath.Path(config.run_dir).expanduser(), make_mesh(config.mesh)
-    for stage in {"train_judge", "train_policy"}.intersection(config.stages):
-        training = getattr(config, stage)
-        if training.mini_batch < (least := hosts.count() * getattr(training, "together", 1)):
+    run_dir = epath.Path(config.run_dir).expanduser()
+    devices = Devices(make_mesh(config.mesh), config.sampler, config.model.precision)
+    if redo and not config.computes("annotate" if redo == "samples" else redo):
+        raise UserError(f"--redo takes samples, or a stage that this command runs; not {redo!r}")
+    with pinning(run_dir) as save_pins, open_task(config) as task:
+        sizes = ", ".join(f"{len(problems)} {split}" for split, problems in task.splits.items())
+        log.info(f"problems: {sizes}; dropped: {task.dropped or 'none'}")
+        flow = Workflow(config, task, devices, redo)
+        folders = flow.lay_out()
+        wanted = {stage: folder for stage, folder in folders.items() if stage in config.stages}
+        damage = hosts.on_first(lambda: {stage: folder.damage() for stage, folder in wanted.items()})
+        todo = hosts.on_first(
+            lambda: [stage for stage in wanted if damage[stage] or not wanted[stage].finished]
+        )
+        _check(flow, todo, damage)
+        with lease(run_dir):
+            hosts.on_first(save_pins)
+            hosts.on_first(lambda: _prepare(flow, damage, redo))
+            hosts.on_first(lambda: _record(flow, redo))
+            for stage, folder in wanted.items():
+                log.info(
+                    f"{stage}: " + (f"working in {folder.path}" if stage in todo else "already finished")
+                )
+                if stage in todo:
+                    _run_stage(flow, stage)
+                    hosts.on_first(lambda: _record(flow, redo))
+                    hosts.on_first(lambda: _report(run_dir))
+            hosts.on_first(lambda: _record(flow, None))
+            if not todo:  # The report may be of other settings.
+                hosts.on_first(lambda: _report(run_dir))
+    return {stage: folder for stage, folder in folders.items() if folder.finished}
+
+
+def _run_stage(flow: Workflow, stage: str) -> None:
+    profile, folder = flow.config.profile, flow.folders[stage]
+    profiled = profile.stage == stage and hosts.index() == 0
+    with profiling(flow.run_dir / "profile", profile.delay, profile.seconds) if profiled else nullcontext():
+        folder.record["inputs"] = flow.records[stage]
+        folder.run(lambda: flow.inputs[stage].run(folder))
+
+
+def _check(flow: Workflow, todo: list[str], damage: dict[str, list[str]]) -> None:
+    """Refuses now what would otherwise fail, or go wrong, after hours."""
+    seen = [flow.config.model_dump(mode="json"), [(f.identity(), f.finished) for f in flow.folders.values()]]
+    if len(set(hosts.gather(fingerprint(seen)))) > 1:
+        raise UserError("the hosts differ in their settings, problems or model, or don't share one run_dir")
+    for stage in todo:
+        if needs_training(damage[stage]):
+            raise UserError(describe_damage(flow.folders[stage], damage[stage]))
+        training = getattr(flow.config, stage)
+        least = hosts.count() * getattr(training, "together", 1)
+        if getattr(training, "mini_batch", least) < least:
             raise UserError(
                 f"{stage}.mini_batch must give each of the {hosts.count()} hosts work: at least {least}"
             )
-    known = (run_dir / "run.json").exists() and read_record(run_dir / "run.json")["stages"]
-    with pinning(run_dir) as save_pins, closing(_load_task(config)) as task:
-        sizes = ", ".join(f"{len(problems)} {split}" for split, problems in task.splits.items())
-        log.info(f"problems: {sizes}; dropped: {task.dropped or 'none'}")
-        context = Context(config.seed, task, config.prompts, mesh, config.model.precision, config.sampler)
-        # A run that leaves evaluation out needs no benchmark, unless it must find an earlier evaluation.
-        evaluated = known and (run_dir / known.get("evaluate", "evaluate") / "done.json").exists()
-        items = evaluate.load_items(config.evaluate, task) if "evaluate" in config.stages or evaluated else []
-        workflow = lay_out(config, run_dir, context, items)
-        wanted = [folder for folder in workflow if folder.stage in config.stages]
-        _check(config, workflow, wanted)
-        with lease(run_dir):
-            hosts.on_first(save_pins)
-            if task.dropped_rows:
-                hosts.on_first(lambda: write_lines(run_dir / "dropped.jsonl", task.dropped_rows))
-            hosts.on_first(lambda: _record(config, run_dir, workflow))
-            unfinished = [folder for folder in wanted if not folder.finished]
-            for folder in wanted:
-                log.info(
-                    f"{folder.stage}: "
-                    + (f"working in {folder.path}" if folder in unfinished else "already finished")
-                )
-                if folder in unfinished:
-                    _run_stage(config.profile, run_dir, folder, workflow)
-                    hosts.on_first(lambda: _record(config, run_dir, workflow))
-                    hosts.on_first(lambda: _report(run_dir))
-            if not unfinished:  # The report may be of other settings.
-                hosts.on_first(lambda: _report(run_dir))
-    return {folder.stage: folder for folder in workflow if folder.finished}
+        for model in (part for part in flow.parts[stage] if isinstance(part, Pretrained | Scratch)):
+            shardings(model.arch, flow.devices.mesh, TRAINING)
+        for need in (need for need in flow.needs(stage) if need not in map(flow.folders.get, damage)):
+            if not need.finished:
+                raise UserError(f"{stage} needs {need.stage}, which hasn't finished with these settings")
+            if lost := hosts.on_first(need.damage):
+                raise UserError(describe_damage(need, lost))
 
 
-def _run_stage(profile: ProfileConfig, run_dir: epath.Path, folder: Folder, workflow: Workflow) -> None:
-    profiled = profile.stage == folder.stage and hosts.index() == 0
-    with profiling(run_dir / "profile", profile.delay, profile.seconds) if profiled else nullcontext():
-        folder.run(workflow[folder])
+def _prepare(flow: Workflow, damage: dict[str, list[str]], redo: str | None) -> None:
+    if flow.task.dropped_rows:
+        write_lines(flow.run_dir / "dropped.jsonl", flow.task.dropped_rows)
+    for stage, record in flow.records.items():
+        folder = flow.folders[stage]
+        if lost := damage.get(stage):
+            log.warning(
+                f"{stage} makes again what is missing or damaged in {folder.path}: {', '.join(lost[:3])}"
+            )
+            folder.reopen(lost)
+        # From now on, a folder of format 1 knows its inputs and files too.
+        if stage == redo or (folder.upgraded and not folder.damage()):
+            folder.save(inputs=record)
+            if folder.finished:
+                folder.finish(folder.summary)
 
 
-def _load_task(config: Config) -> Task:
-    """A run keeps to its first benchmark.
-
-    Otherwise the training problems would change, and every stage would start again.
-    """
-
-    def benchmark(known: str | None) -> str:
-        if known is not None:
-            return known
-        if not (config.evaluate.data and (config.task.data or config.task.steps)):
-            return ""
-        try:
-            return " ".join(sorted(read_problem_ids(config.evaluate.data)))
-        except UserError as error:
-            if "evaluate" in config.stages:
-                raise
-            log.warning(f"the problems of evaluate.data are not kept out of this run's training: {error}")
-            return ""
-
-    return load_task(config.task, config.seed, pinned("benchmark problems", benchmark).split())
-
-
-def _check(config: Config, workflow: Workflow, wanted: list[Folder]) -> None:
-    seen = [config.model_dump(mode="json"), [(folder.identity(), folder.finished) for folder in workflow]]
-    if len(set(hosts.gather(fingerprint(seen)))) > 1:
-        raise UserError("the hosts differ in their settings, problems or model, or don't share one run_dir")
-    for folder in wanted:
-        for need in folder.needs:
-            if not folder.finished and not need.finished and need not in wanted:
-                raise UserError(
-                    f"{folder.stage} needs {need.stage}, which hasn't finished with these settings"
-                )
-
-
-def _record(config: Config, run_dir: epath.Path, workflow: Workflow) -> None:
+def _record(flow: Workflow, redo: str | None) -> None:
     """Points the run directory at this config's folders. Figures from other settings leave the summary."""
-    summary = {folder.stage: folder.summary for folder in workflow if folder.finished}
-    homes = {folder.stage: folder.path.parent.parent for folder in workflow}
-    record = {
-        "stages": {folder.stage: folder.identity() for folder in workflow},
-        "borrowed": {stage: str(home) for stage, home in homes.items() if home != run_dir},
+    config, folders = flow.config, flow.lay_out()
+    stages = {stage: folder.identity() for stage, folder in (folders | flow.folders).items()}
+    offered = stages
+    if config.label.control:
+        offered = flow.last["offered"] | {
+            s: name for s, name in stages.items() if not flow.rests_on(s, "label")
+        }
+    record: dict[str, Any] = {
+        "stages": stages,
+        "offered": offered,
+        "borrowed": {
+            s: str(folder.path.parent.parent) for s, folder in folders.items() if s not in flow.records
+        },
+        "policy": flow.policy.model.name if config.policy_source and "sft" not in folders else None,
+        "uses": sorted({each.identity() for stage in flow.records for each in flow.needs(stage)}),
+        "redo": redo,
+        "problems": {split: len(problems) for split, problems in flow.task.splits.items()},
+        "dropped_problems": flow.task.dropped,
         "config": config.model_dump(mode="json"),
         "environment": environment(),
     }
-    write_record(run_dir / "run.json", record)
-    write_text(run_dir / "summary.json", json.dumps(summary, indent=1) + "\n")
+    write_record(flow.run_dir / "run.json", record)
+    summary = {stage: folder.summary for stage, folder in folders.items() if folder.finished}
+    write_text(flow.run_dir / "summary.json", json.dumps(summary, indent=1) + "\n")
 
 
 def _report(run_dir: epath.Path) -> None:

@@ -1,249 +1,146 @@
-"""Names each stage's folder by all that its results depend on, and says what work fills it."""
+"""Finds the folder of each of a config's stages, by all that its results rest on."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
 from etils import epath
 
-from stepwiser_jax.config import Config
-from stepwiser_jax.data.solutions import Item
-from stepwiser_jax.judging.interface import StepJudge
-from stepwiser_jax.judging.loading import find_judge, load_judge
-from stepwiser_jax.model.model import Model
+from stepwiser_jax.config import STAGES, Config
+from stepwiser_jax.data.loading import load_task
+from stepwiser_jax.data.problems import read_problem_ids
+from stepwiser_jax.judging.loading import find_judge
+from stepwiser_jax.model.handles import Handle, Trained
 from stepwiser_jax.runtime.errors import UserError
-from stepwiser_jax.runtime.hashing import fingerprint
 from stepwiser_jax.runtime.progress import log
 from stepwiser_jax.sampling.devices import Devices
-from stepwiser_jax.stages import (
-    annotate,
-    evaluate,
-    label,
-    reuse,
-    search,
-    segment,
-    select,
-    self_segment,
-    sft,
-    train_judge,
-    train_policy,
-)
-from stepwiser_jax.stages.context import Context
-from stepwiser_jax.store.folders import Folder
-from stepwiser_jax.store.runs import borrow
+from stepwiser_jax.search.policy import PolicyHandle, find_policy
+from stepwiser_jax.stages import Checker, Hashed, Inputs
+from stepwiser_jax.store.folders import Folder, stored_folders
+from stepwiser_jax.store.inputs import as_record
+from stepwiser_jax.store.pins import pinned
+from stepwiser_jax.store.runs import borrow, is_run, read_run
+from stepwiser_jax.store.upgrade import Present
 from stepwiser_jax.tasks.rated import RatedSteps
-from stepwiser_jax.tasks.task import Task
-
-Workflow = dict[Folder, Callable[[], dict[str, Any]]]
-Start = tuple[Any, Callable[[], Model]]
-"""What identifies a model, if no earlier folder does, and a function that loads it."""
+from stepwiser_jax.tasks.task import Problem, Split, Task
 
 
-def lay_out(c: Config, run_dir: epath.Path, context: Context, items: Sequence[Item]) -> Workflow:
-    """In the method's order. A folder that is reused from another run is finished, so its work is never called."""
-    flow, task = _Flow(c, run_dir, context), context.task
-    if isinstance(task, RatedSteps):
-        labelled = flow.label(label.from_task(c.label, task), **flow.basis)
-        flow.judge(flow.other_model() or flow.untuned_model(task), labelled, items)
-        return flow.workflow
-    tuned = flow.borrow_policy(c.reuse.lender) if c.reuse.lender else flow.tune_policy()
-    annotated = flow.annotate(tuned)
-    labelled = flow.label(label.from_annotations(c.label, task, annotated), annotated=annotated, **flow.basis)
-    trained = flow.judge(
-        flow.other_model() or (None, lambda: context.load(tuned.path / "latest")), labelled, items
-    )
-    flow.use_judge(tuned, trained)
-    return flow.workflow
+class Workflow:
+    """What a stage's `inputs` draws on. It writes nothing, and reads a stage's inputs only once they are needed."""
 
-
-class _Flow:
-    """A method that returns a folder has added its stages to `workflow`."""
-
-    def __init__(self, config: Config, run_dir: epath.Path, context: Context) -> None:
-        self.config, self.run_dir, self.context = config, run_dir, context
-        self.workflow: Workflow = {}
-        self.problems = {
-            split: fingerprint([(problem.text, problem.answer, problem.solution) for problem in members])
-            for split, members in context.task.splits.items()
-        }
-        # These reach the later stages' fingerprints through the run's own `sft`, if it has one.
-        lacks_sft = config.reuse.lender or config.task.steps
-        basis = lacks_sft and [self.problems, config.seed, config.model.precision]
-        self.basis = _if_set(basis=basis, task=context.task.identity)
-
-    def tune_policy(self) -> Folder:
-        c, context, task = self.config, self.context, self.context.task
-        start = c.model.handle(c.seed)
-        made_from = {"model": start.identity(), "precision": c.model.precision}
-        if teacher := c.segment.teacher:
-            identity, local = (None, None) if teacher.url else reuse.find_model(teacher.model, context.mesh)
-            segmented = Folder(
-                self.run_dir,
-                "segment",
-                settings=c.segment,
-                problems=self.problems,
-                prompts=[c.prompts.base, getattr(c.prompts, teacher.template_name)],
-                checker=[task.identity, c.task.check_seconds],
-                teacher=identity,
-                seed=c.seed,
-                **made_from,
-            )
-            self.workflow[segmented] = lambda: self_segment.run(
-                c.segment, context, lambda: start.load(context.mesh), local, segmented
-            )
-        else:
-            segmented = Folder(self.run_dir, "segment", settings=c.segment, problems=self.problems)
-            self.workflow[segmented] = lambda: segment.run(c.segment, task, segmented)
-        # The judge's prompt and the task's code reach the warm start only through its worked checks.
-        teaches_checking = (
-            type(task).worked_checks is not Task.worked_checks  # A teacher's solutions don't exist yet.
-            if teacher
-            else any(map(task.worked_checks, task.splits["train"]))
+    def __init__(self, config: Config, task: Task, devices: Devices, redo: str | None = None) -> None:
+        self.config, self.task, self.devices = config, task, devices
+        self.run_dir = epath.Path(config.run_dir).expanduser()
+        self.last = (
+            read_run(self.run_dir) if is_run(self.run_dir) else {"stages": {}, "offered": {}, "redo": None}
         )
-        tuned = Folder(
-            self.run_dir,
-            "sft",
-            settings=c.sft,
-            segmented=segmented,
-            **made_from,
-            prompts=[c.prompts.policy, c.prompts.judge if teaches_checking else None],
-            seed=c.seed,
-            **_if_set(task=teaches_checking and task.identity),
-        )
-        self.workflow[tuned] = lambda: (
-            sft.run(c.sft, context, lambda texts: start.load(context.mesh, texts=texts), segmented, tuned)
-            | (self_segment.compare(c.segment, context, segmented, tuned) if teacher else {})
-        )
-        return tuned
+        # A command that was stopped is given again, and must then go on with the attempt that it began.
+        self._again = None if redo == self.last["redo"] else redo
+        self.checker = Checker(task, config.task.check_seconds)
+        self.folders: dict[str, Folder] = {}
+        self.inputs: dict[str, Any] = {}
+        """Of the folders that are not borrowed."""
+        self.records: dict[str, dict[str, Any]] = {}
+        """Those inputs as JSON."""
+        self.parts: dict[str, list[Any]] = {}
+        """The folders and model handles among them."""
+        self.problems = functools.cache(self._problems)
 
-    def borrow_policy(self, lender: str) -> Folder:
-        segmented, tuned = borrow(lender, "segment"), borrow(lender, "sft")
-        reuse.check_policy(segmented, tuned, self.problems, self.config.prompts.policy)
-        self.workflow |= dict.fromkeys((segmented, tuned), dict)
-        return tuned
+    def lay_out(self) -> dict[str, Folder]:
+        """In order: the stages that are asked for, those that they rest on, and any that the run has had before."""
+        for stage in STAGES:
+            if self.config.has(stage) and (stage in self.config.stages or (self.run_dir / stage).exists()):
+                self.folder(stage)
+        for stage in ("segment", "sft") if self.config.reuse.source else ():
+            if is_run(source := self.config.reuse.source or "") and stage in read_run(source)["offered"]:
+                self.folders[stage] = borrow(source, stage)
+        return {stage: self.folders[stage] for stage in STAGES if stage in self.folders}
 
-    def annotate(self, tuned: Folder) -> Folder:
-        c, context = self.config, self.context
-        demand = annotate.Demand(
-            c.label.labeller(), c.train_judge.steps * c.train_judge.batch, c.label.balance
+    def folder(self, stage: str) -> Folder:
+        if stage not in self.folders:
+            given = STAGES[stage].inputs(self)
+            self.folders[stage] = given if isinstance(given, Folder) else self.find(stage, given)
+        return self.folders[stage]
+
+    def find(self, stage: str, inputs: Inputs | Any) -> Folder:
+        """The latest attempt with these inputs, or else a folder that is yet to be made."""
+        parts = self.parts[stage] = []
+        record = as_record(
+            inputs, lambda each: parts.append(each) if isinstance(each, Folder | Handle) else None
         )
-        rule = dataclasses.asdict(demand.labeller)
-        if c.reuse.annotations:
-            reuse.check_annotations(annotated := borrow(c.reuse.annotations, "annotate"), tuned, rule)
-            self.workflow[annotated] = dict
-            return annotated
-        if c.annotate.stop_when_enough and (
-            c.judge.one_pass or c.label.min_confidence or c.label.second_judge
-        ):
-            log.warning(
-                "annotate.stop_when_enough counts steps, before label's filters. This judge will get fewer "
-                "examples than it reads, and see some twice."
-            )
-        drawing = c.annotate.model_dump(include=annotate.SAMPLE_SETTINGS)
-        drawing |= {
-            "check_seconds": c.task.check_seconds,
-            **_if_set(steps=c.annotate.identity().get("steps")),
-        }
-        samples = Folder(self.run_dir, "samples", settings=drawing, tuned=tuned, **self.basis)
-        given = reuse.given_solutions(c.reuse.solutions, context.task) if c.reuse.solutions else None
-        annotated = Folder(
-            self.run_dir,
-            "annotate",
-            settings=c.annotate,
-            tuned=tuned,
-            samples=samples.identity(),
-            rule=rule if c.annotate.adaptive or c.annotate.stop_when_enough else None,
-            budget=[demand.examples, demand.balanced] if c.annotate.stop_when_enough else None,
-            # Not named `given`: folders with that input have labels from steps that were joined with no gap.
-            **_if_set(solutions=given and fingerprint(given)),
+        self.inputs[stage], self.records[stage] = inputs, record
+        latest = max(
+            (folder for folder in self.stored(stage) if folder.serves(record)),
+            key=lambda f: (f.record["attempt"], f.finished, f.identity() == self.last["stages"].get(stage)),
+            default=None,
         )
-        self.workflow[annotated] = lambda: annotate.run(
-            c.annotate, context, demand, given, tuned, samples, annotated
-        )
-        return annotated
+        if not latest or stage == self._again:
+            latest = Folder.new(self.run_dir, stage, record, latest.record["attempt"] + 1 if latest else 0)
+        self.folders[stage] = latest
+        return latest
 
-    def label(self, shards: label.Shards, **inputs: Any) -> Folder:
-        c, mesh, second = self.config, self.context.mesh, self.config.label.second_judge
+    def stored(self, stage: str) -> list[Folder]:
+        return stored_folders(self.run_dir, stage, self._present)
 
-        consulted = _if_set(second=second and reuse.find_model(second, mesh)[0])
-        labelled = Folder(self.run_dir, "label", settings=c.label, **inputs, **consulted)
-        self.workflow[labelled] = lambda: label.run(
-            c.label, c.seed, shards, self._other_judge(second) if second else None, labelled
-        )
-        return labelled
+    def needs(self, stage: str) -> list[Folder]:
+        """The folders that must be finished before it can run."""
+        return [
+            each for each in self.parts.get(stage, ()) if isinstance(each, Folder) and each.stage in STAGES
+        ]
 
-    def other_model(self) -> Start | None:
-        source = self.config.reuse.judge
-        return reuse.find_model(source, self.context.mesh) if source else None
+    def rests_on(self, stage: str, other: str) -> bool:
+        own = (need for need in self.needs(stage) if need is self.folders.get(need.stage))
+        return stage == other or any(self.rests_on(need.stage, other) for need in own)
 
-    def untuned_model(self, task: RatedSteps) -> Start:
-        start = self.config.model.handle(self.config.seed)
-        return start.identity(), lambda: start.load(
-            self.context.mesh,
-            texts=(text for *_, rated in task.solutions("train") for text in (rated.problem, *rated.steps)),
+    @functools.cached_property
+    def policy(self) -> PolicyHandle:
+        if source := self.config.policy_source:
+            return find_policy(source, self.config.prompts)
+        return PolicyHandle(Trained(self.folder("sft")), self.config.prompts.policy)
+
+    @functools.cached_property
+    def judge(self) -> Handle:
+        """The one that guides search and rewards steps."""
+        other = self.config.reuse.trained_judge
+        return find_judge(other) if other else Trained(self.folder("train_judge"))
+
+    def _problems(self, split: Split) -> Hashed[Problem]:
+        reported_apart = split == "test" and len({problem.subset for problem in self.task.splits[split]}) > 1
+        return Hashed(
+            self.task.splits[split], lambda p: (p.text, p.answer, p.solution, *[p.subset] * reported_apart)
         )
 
-    def judge(self, start: Start, labelled: Folder, items: Sequence[Item]) -> Folder:
-        c, context, (identity, load) = self.config, self.context, start
-
-        def untrained() -> Model:
-            model = load()
-            if c.judge.kind == "classifier":
-                return model.as_classifier(c.judge.classes, context.mesh)
-            if model.arch.classes:
-                raise UserError(f"reuse.judge is a classifier, so it can't start a {c.judge.kind} judge")
-            return model
-
-        trained = Folder(
-            self.run_dir,
-            "train_judge",
-            settings=c.train_judge,
-            judge=c.judge,
-            prompt=c.judge.template(c.prompts),
-            labelled=labelled,
-            **_if_set(start=identity),
+    @functools.cached_property
+    def _present(self) -> Present:
+        c, task = self.config, self.task
+        return Present(
+            {split: self.problems(split).identity for split in task.splits},
+            c.seed,
+            c.model.precision,
+            task.identity if isinstance(task, RatedSteps) else task.file_hash,
+            c.task.check_seconds,
         )
-        self.workflow[trained] = lambda: train_judge.run(
-            c.train_judge, c.judge, c.label.balance, context, untrained, labelled, trained
-        )
-        evaluated = Folder(
-            self.run_dir,
-            "evaluate",
-            items=fingerprint([dataclasses.astuple(item) for item in items]),
-            temperature=c.evaluate.temperature,
-            trained=trained,
-            **_if_set(votes=c.evaluate.identity().get("votes")),
-        )
-        lent = [each for each in self.workflow if each.stage in ("segment", "label") and c.reuse.lender]
-        self.workflow[evaluated] = lambda: evaluate.run(
-            c.evaluate, items, c.judge, context, untrained, trained, lent, evaluated
-        )
-        return trained
-
-    def use_judge(self, tuned: Folder, trained: Folder) -> None:
-        c, context, other = self.config, self.context, self.config.reuse.trained_judge
-        policy = {"tuned": tuned, "check_seconds": c.task.check_seconds, **self.basis}
-        guide: dict[str, Any] = {"trained": reuse.find_model(other, context.mesh)[0] if other else trained}
-
-        def own_judge() -> StepJudge:
-            return context.judge(context.load(trained.path / "best"), c.judge)
-
-        judge = self._other_judge(other) if other else own_judge
-        # The run's own judge already rests on the policy, and on the checker unless its annotations are reused.
-        checker = _if_set(check_seconds=c.reuse.annotations and c.task.identity().get("check_seconds"))
-        searched = Folder(self.run_dir, "search", settings=c.search, **guide, **policy if other else checker)
-        self.workflow[searched] = lambda: search.run(c.search, context, judge, tuned, searched)
-        policy["prompts"] = [c.prompts.policy]
-        selected = Folder(self.run_dir, "select", settings=c.select, **guide, **policy)
-        self.workflow[selected] = lambda: select.run(c.select, context, judge, tuned, selected)
-        rewards = guide if c.train_policy.step_weight else {}
-        improved = Folder(self.run_dir, "train_policy", settings=c.train_policy, **rewards, **policy)
-        self.workflow[improved] = lambda: train_policy.run(c.train_policy, context, judge, tuned, improved)
-
-    def _other_judge(self, source: str) -> Callable[[], StepJudge]:
-        return lambda: load_judge(find_judge(source), Devices(self.context.mesh, self.config.sampler))
 
 
-def _if_set(**inputs: Any) -> dict[str, Any]:
-    """An input that is unset stays out of the fingerprint, as it is in runs stored before it existed."""
-    return {name: value for name, value in inputs.items() if value}
+@contextmanager
+def open_task(config: Config) -> Iterator[Task]:
+    """A run keeps to its first benchmark. Otherwise the training problems would change, and all would start again."""
+
+    def benchmark(known: str | None) -> str:
+        if known is not None:
+            return known
+        if not (config.evaluate.data and (config.task.data or config.task.steps)):
+            return ""
+        try:
+            return " ".join(sorted(read_problem_ids(config.evaluate.data)))
+        except UserError as error:
+            if "evaluate" in config.stages:
+                raise
+            log.warning(f"the problems of evaluate.data are not kept out of this run's training: {error}")
+            return ""
+
+    with closing(
+        load_task(config.task, config.seed, pinned("benchmark problems", benchmark).split())
+    ) as task:
+        yield task

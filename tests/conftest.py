@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 from pathlib import Path
@@ -21,6 +20,27 @@ def _compilation_cache(tmp_path_factory):
 
     jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path_factory, monkeypatch):
+    """Commands keep unfinished work in the user's cache. Downloads stay where they are."""
+    from huggingface_hub import constants
+
+    monkeypatch.setenv("HF_HOME", constants.HF_HOME)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def requests(monkeypatch):
+    """The ids of everything that is sampled."""
+    from stepwiser_jax.sampling.sampler import Sampler
+
+    seen, start = [], Sampler._start
+    monkeypatch.setattr(
+        Sampler, "_start", lambda self, request, seed: seen.append(request.id) or start(self, request, seed)
+    )
+    return seen
 
 
 @pytest.fixture(scope="session")
@@ -73,13 +93,11 @@ def command(capsys):
 @pytest.fixture
 def lender(tmp_path):
     """A copy of a small finished run."""
-    return shutil.copytree(Path(__file__).parent / "stored/v1", tmp_path / "lender")
+    return shutil.copytree(Path(__file__).parent / "stored/v1/finished", tmp_path / "lender")
 
 
 @pytest.fixture
 def rerun(command, lender, tmp_path):
     """Runs the lender's config, with changes, in `tmp_path / "run"`."""
-    (config := tmp_path / "config.yaml").write_text(
-        json.dumps(json.loads((lender / "run.json").read_text())["config"])
-    )
+    config = Path(__file__).parent / "stored/v1/config.yaml"
     return lambda *words: command("--config", config, f"run_dir={tmp_path / 'run'}", *words)

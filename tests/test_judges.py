@@ -10,7 +10,7 @@ from etils import epath
 from stepwiser_jax import Judge
 from stepwiser_jax.config import Config
 from stepwiser_jax.runtime.settings import load_settings
-from stepwiser_jax.stages.cases import Steps
+from stepwiser_jax.stages.train_judge.cases import Steps
 from stepwiser_jax.store.folders import Folder
 from stepwiser_jax.tasks.chains import Chains
 from tests.processes import ROOT, SMALL, folder, metrics, rows, summary
@@ -71,9 +71,6 @@ def test_a_discriminative_judge_guides_search_filters_labels_and_is_compared(
     attempts = [each for row in rows(run_dir, "search") for each in row["attempts"] if each["text"]]
     assert attempts
     assert all(each["accepted"] == (each["score"] >= 0.5) and each["judge_tokens"] == 0 for each in attempts)
-    assert "Delete its done.json" in command("compare", run_dir, lender)[2]
-    (folder(lender, "evaluate") / "done.json").unlink()
-    assert rerun(f"run_dir={lender}")[0] == 0
     report = json.loads(command("compare", run_dir, lender, "--json")[1])
     assert [report[side]["f1"] for side in ("first", "second")] == [
         summary(each)["evaluate"]["f1"] for each in (run_dir, lender)
@@ -122,11 +119,12 @@ def test_gold_labels_are_the_tasks_own_up_to_the_first_error(rerun, lender, monk
 
 
 def test_a_chat_shows_the_labels_that_it_is_taught_even_when_flipped(tmp_path):
-    labelled = Folder(epath.Path(tmp_path), "label")
+    labelled = Folder(epath.Path(tmp_path))
     row = {
         "problem": "p",
         "chunks": list("abcd"),
         "labels": [None, True, False, False],
+        "neutral": [],
         "confidence": [1, 1, 1, 0.6],
     }
     labelled.write("solutions-train-0", [row])

@@ -4,12 +4,17 @@ from pathlib import Path
 import stepwiser_jax
 
 ORDER = (
-    "main arguments commands api pipeline workflow planning config stages report search judging "
+    "main arguments commands api pipeline status workflow planning config stages report search judging "
     "sampling training model ops data tasks method store runtime"
 )
 
 
 def imported(tree):
+    tree.body = [
+        node
+        for node in tree.body
+        if not (isinstance(node, ast.If) and "TYPE_CHECKING" in ast.dump(node.test))
+    ]
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom):
             assert not node.level, "a relative import would escape this test"

@@ -17,7 +17,6 @@ from stepwiser_jax.main import main
 from stepwiser_jax.model.checkpoints import load_model
 from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.settings import load_settings
-from stepwiser_jax.sampling.sampler import Sampler
 from stepwiser_jax.stages import annotate, segment
 from stepwiser_jax.store.folders import Folder
 from stepwiser_jax.tasks.chains import Chains
@@ -52,16 +51,6 @@ def run(command, run_dir):
         return json.loads((run_dir / "summary.json").read_text())
 
     return run
-
-
-@pytest.fixture
-def requests(monkeypatch):
-    """The ids of everything that is sampled."""
-    seen, start = [], Sampler._start
-    monkeypatch.setattr(
-        Sampler, "_start", lambda self, request, seed: seen.append(request.id) or start(self, request, seed)
-    )
-    return seen
 
 
 def test_a_run_records_its_figures(finished):
@@ -287,7 +276,7 @@ def test_a_mistake_ends_with_status_2_before_any_work(command, tmp_path, words, 
     "allocate", [lambda: np.ones(2**48, bool), lambda: jnp.ones(2**46).block_until_ready()]
 )
 def test_running_out_of_memory_ends_with_advice(command, tmp_path, monkeypatch, allocate):
-    monkeypatch.setattr(segment, "run", lambda *_: allocate())
+    monkeypatch.setattr(segment.Inputs, "run", lambda *_: allocate())
     status, _, err = command("--config", SMALL, f"run_dir={tmp_path}")
     assert (status, "out of memory" in err, "micro_batch" in err) == (2, True, True)
 

@@ -7,7 +7,7 @@ from etils import epath
 
 from stepwiser_jax import Judge
 from stepwiser_jax.model.tokenizer import Tokenizer
-from stepwiser_jax.stages.rollouts import Annotation
+from stepwiser_jax.stages.annotate.rollouts import Annotation
 from tests.processes import folder, rows, summary
 from tests.tiny import torch_model
 
@@ -26,7 +26,7 @@ def test_reused_annotations_are_relabelled_and_the_lender_is_left_alone(rerun, l
 
     record = json.loads((lender / "run.json").read_text())  # The lender goes on to other settings.
     (lender / "run.json").write_text(
-        json.dumps(record | {"stages": dict.fromkeys(record["stages"], "other")})
+        json.dumps(record | {"stages": {stage: f"{stage}/other" for stage in record["stages"]}})
     )
     status, _, err = rerun(f"reuse.annotations={lender}", "--stages", "label")
     assert (status, err.count("already finished")) == (0, 1)
@@ -79,12 +79,9 @@ def test_the_users_steps_are_laid_out_as_the_policy_writes(rerun, lender, tmp_pa
     assert set(map(tokenizer.decode, continued)) == {"\n".join(chunks[:count]) for count in (1, 2, 3)}
 
 
-def test_annotations_that_fall_short_of_what_was_meant_are_warned_of(rerun, lender):
-    words = ["annotate.steps=blank_lines", "annotate.stop_when_enough=true", "judge.kind=classifier"]
-    status, _, err = rerun(f"reuse.policy={lender}", *words, "--stages", "annotate")
-    assert status == 0, err
-    assert "most labels are just the final answer's grade" in err
-    assert "stop_when_enough counts steps" in err
+def test_steps_that_are_whole_solutions_are_warned_of(rerun, lender):
+    status, _, err = rerun(f"reuse.policy={lender}", "annotate.steps=blank_lines", "--stages", "annotate")
+    assert (status, "most labels are just the final answer's grade" in err) == (0, True), err
 
 
 def test_annotations_must_come_from_the_policy_that_was_borrowed(rerun, lender):
@@ -97,20 +94,13 @@ def test_annotations_must_come_from_the_policy_that_was_borrowed(rerun, lender):
     assert "annotations are from sft/retrained" in err
 
 
-def test_search_on_reused_annotations_depends_on_the_checkers_time(rerun, lender, tmp_path):
-    def stages(*words):
-        assert rerun(f"reuse.annotations={lender}", *words, "--stages", "label")[0] == 0
-        return json.loads((tmp_path / "run/run.json").read_text())["stages"]
-
-    before, after = stages(), stages("task.check_seconds=77")
-    assert (before["train_judge"], before["search"] != after["search"]) == (after["train_judge"], True)
-
-
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         (["reuse.policy=LENDER", "prompts.policy=Solve {{ problem }}"], "tuned on another prompt"),
-        (["reuse.policy=LENDER/sft"], "not a run directory"),
+        (["reuse.annotations=LENDER/sft"], "not a run directory"),
+        (["policy=LENDER/train_judge"], "holds a judge"),
+        (["policy=LENDER", "reuse.policy=LENDER"], "each name the policy"),
         (["reuse.policy=LENDER", "reuse.annotations=LENDER"], "come with their policy"),
     ],
 )

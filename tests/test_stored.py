@@ -1,34 +1,184 @@
-"""Runs that earlier releases stored must keep opening. Never regenerate or edit tests/stored."""
+"""What earlier releases stored must keep opening. Never regenerate or edit tests/stored.
+
+The runs were written elsewhere, so those that borrow have also been moved.
+"""
 
 import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from safetensors.numpy import load_file
 
-from stepwiser_jax import Judge
+from stepwiser_jax import Solver
+from tests.processes import folder, rows, summary
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parent / "stored/v1"
+JUDGED = [
+    "reuse.annotations=finished",
+    "train_judge.learning_rate=1e-2",
+    "--stages",
+    "label,train_judge,evaluate",
+]
+RUNS = {
+    "finished": ["--stages", "segment,sft,annotate,label,train_judge,evaluate,search,select,train_policy"],
+    "borrower": [
+        "reuse.policy=finished",
+        "task.chains=null",
+        "task.custom=own_task.py:Sums",
+        "--stages",
+        "annotate,label",
+    ],
+    "lora": ["train_judge.lora.rank=2", *JUDGED],
+    "classifier": ["judge.kind=classifier", *JUDGED],
+}
 
 
-@pytest.mark.parametrize("version", ["v1"])
-def test_a_stored_run_is_found_finished_judges_as_it_did_and_can_be_continued(version, command, tmp_path):
-    run_dir = shutil.copytree(STORED / version, tmp_path / "run")
-    summary = json.loads((run_dir / "summary.json").read_text())
-    (config := tmp_path / "config.yaml").write_text(
-        json.dumps(json.loads((run_dir / "run.json").read_text())["config"])
+@pytest.fixture(autouse=True)
+def _stored(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
+
+
+@pytest.fixture
+def run(command):
+    def run(name, *words, first=()):
+        status, out, err = command(
+            *first, "--config", "config.yaml", f"run_dir={name}", *RUNS.get(name, ()), *words
+        )
+        assert status == 0, err
+        return out if first else err
+
+    return run
+
+
+@pytest.fixture
+def states(run):
+    def states(name, *words):
+        stages = json.loads(run(name, *words, "--json", first=["status"]))["stages"]
+        return {each["stage"]: (each["state"], each["why"]) for each in stages}
+
+    return states
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_stored_run_is_reported_and_found_finished(name, command, run, states, requests):
+    before, figures = contents("."), summary(Path(name))
+    assert {state for state, _ in states(name).values()} == {"finished"}
+    assert {path: data for path, data in contents(".").items() if path.suffix != ".pyc"} == before
+    assert command("report", name)[0] == 0
+    for _ in range(2):  # The second time, by the records that the first has written.
+        assert "working in" not in run(name)
+        assert (summary(Path(name)), requests) == (figures, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "export"), [("finished", "judge"), ("lora", "lora"), ("classifier", "classifier")]
+)
+def test_a_stored_judge_and_its_export_judge_as_they_did(name, export, command):
+    expected = [json.loads(line) for line in Path(f"{name}.judged.jsonl").read_text().splitlines()]
+    for source in name, f"exports/{export}", shutil.copytree(folder(Path(name), "train_judge"), "copied"):
+        judged = map(json.loads, command("judge", "--judge", source, "solutions.jsonl")[1].splitlines())
+        for ours, theirs in zip(judged, expected, strict=True):
+            assert ours["first_error"] == theirs["first_error"]
+            for step, old in zip(ours["steps"], theirs["steps"], strict=True):
+                assert {key: step[key] for key in old} == pytest.approx(old, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("source", "export"),
+    [
+        ("finished", "judge"),
+        ("finished/train_policy", "policy"),
+        ("lora", "lora"),
+        ("classifier", "classifier"),
+    ],
+)
+def test_a_stored_model_is_exported_as_it_was(source, export, command):
+    assert command("export", source, "new")[0] == 0
+    ours, theirs = Path("new"), Path("exports", export)
+    np.testing.assert_equal(*(load_file(each / "model.safetensors") for each in (ours, theirs)))
+    notes = [json.loads((each / "stepwiser.json").read_text()) | {"version": None} for each in (ours, theirs)]
+    assert notes[0] == notes[1]
+    figures = [
+        line for line in (theirs / "README.md").read_text().splitlines() if line.startswith(("| ", "- "))
+    ]
+    assert len(figures) > 2
+    assert set(figures) <= set((ours / "README.md").read_text().splitlines())
+
+
+def test_a_stored_policy_and_its_export_solve_alike():
+    first, second = (
+        Solver.load(source, max_tokens=64).solve(["3+4*2"], "plain")
+        for source in ("finished/train_policy", "exports/policy")
     )
-    status, _, err = command("--config", config, f"run_dir={run_dir}")
-    assert (status, err.count("already finished")) == (0, 7)
-    assert json.loads((run_dir / "summary.json").read_text()) == summary
+    assert first == second
+    assert len(first[0]["chunks"]) > 1
 
-    [example] = pq.read_table(next(run_dir.glob("evaluate/*/example.parquet"))).to_pylist()
-    steps = Judge.load(run_dir).judge(example["problem"], example["chunks"])["steps"]
-    assert steps == [pytest.approx(step, abs=1e-4) for step in example["steps"]]
 
-    next(run_dir.glob("train_judge/*/done.json")).unlink()  # Restores the optimiser and the data position.
-    changes = ["--stages", "annotate,label", "annotate.rollouts=2", "label.rule=abs_q"]
-    for words in [], changes:
-        assert command("--config", config, f"run_dir={run_dir}", *words)[0] == 0
-    assert len(list(run_dir.glob("samples/*"))) == 1
+def test_the_killed_run_resumes_and_draws_no_stored_sample_again(run, states, requests):
+    stored = {
+        row["id"]
+        for path in Path("killed").glob("samples/*/responses-*.parquet")
+        for row in pq.read_table(path).to_pylist()
+    }
+    assert [state for state, _ in states("killed").values()][:4] == [
+        "finished",
+        "finished",
+        "started",
+        "to do",
+    ]
+    run("killed", "--stages", "annotate,label")
+    assert requests
+    assert not stored & {key[0] for key in requests}
+    assert rows(Path("killed"), "label") == rows(Path("finished"), "label")
+    assert "can't be graded again" in states("killed")["annotate"][1]
+
+
+def test_stored_rollouts_serve_other_settings_until_they_are_drawn_again_on_request(run, states, requests):
+    assert "can't be graded again" in states("finished")["annotate"][1]
+    words = ["--stages", "annotate,label", "annotate.rollouts=5", "annotate.shard_problems=7"]
+    run("finished", *words)
+    assert {key[3] for key in requests} == {4}
+    assert "--redo samples" in states("finished", *words)["annotate"][1]
+    labels = rows(Path("finished"), "label")
+    run("finished", *words, "--redo", "samples")
+    assert states("finished", *words)["annotate"] == ("finished", "")
+    assert rows(Path("finished"), "label") == labels
+
+
+def test_a_stored_runs_checker_is_watched_from_its_next_start(run, states, requests):
+    task = Path("own_task.py")
+    run("borrower")
+    task.write_text("# A comment.\n" + task.read_text())
+    assert states("borrower")["annotate"][0] == "finished"
+    task.write_text(task.read_text() + "\n    def same_answer(self, one, other):\n        return False\n")
+    assert states("borrower")["annotate"] == ("to do", "the task's code changed")
+    run("borrower")
+    assert requests == []
+
+
+def test_a_stored_trainer_goes_on_from_its_checkpoint(run):
+    (
+        folder(Path("lora"), "train_judge") / "done.json"
+    ).unlink()  # Restores the optimiser and the data position.
+    figures = summary(Path("lora"))["train_judge"]
+    run("lora")
+    assert summary(Path("lora"))["train_judge"] | {"seconds": 0} == figures | {"seconds": 0}
+
+
+def test_a_stored_stage_that_has_lost_a_shard_is_made_whole(run, states, requests):
+    figures = summary(Path("finished"))["annotate"]
+    for path in folder(Path("finished"), "annotate").glob("train-000-00001.*"):
+        path.unlink()
+    assert states("finished")["annotate"][0] == "started"
+    run("finished")
+    assert requests == []
+    assert {key: summary(Path("finished"))["annotate"][key] for key in figures} | {
+        "seconds": 0
+    } == figures | {"seconds": 0}

@@ -14,6 +14,7 @@ from stepwiser_jax.data.predictions import (
     save_predictions,
 )
 from stepwiser_jax.data.records import Renames
+from stepwiser_jax.data.seen import problems_seen
 from stepwiser_jax.data.solutions import Solution, read_items, read_solutions
 from stepwiser_jax.judging.judge import judge_in_shards, scores_of
 from stepwiser_jax.judging.loading import find_judge, load_judge
@@ -21,9 +22,8 @@ from stepwiser_jax.judging.scoring import compare_predictions, score
 from stepwiser_jax.report.text import describe_comparison, describe_scores
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.process import tune_process
-from stepwiser_jax.runtime.progress import progress
+from stepwiser_jax.runtime.progress import log, progress
 from stepwiser_jax.stages.evaluate import PREDICTIONS
-from stepwiser_jax.stages.reuse import problems_seen
 from stepwiser_jax.store.files import Row, write_text
 from stepwiser_jax.store.runs import borrow, is_run
 
@@ -90,12 +90,8 @@ def _split(fields: list[tuple[str, str]]) -> tuple[Renames, Renames]:
 
 
 def _saved_by(run_dir: str) -> str:
-    if not (path := borrow(run_dir, "evaluate").path / PREDICTIONS).exists():
-        raise UserError(
-            f"an earlier release wrote {path.parent}, without {PREDICTIONS}. Delete its done.json and run "
-            "evaluate again, which writes the file from the stored judgments."
-        )
-    return str(path)
+    log.info(f"{run_dir}: {(evaluated := borrow(run_dir, 'evaluate')).path}")
+    return str(evaluated.path / PREDICTIONS)
 
 
 def _seen(sources: list[str]) -> set[str] | None:

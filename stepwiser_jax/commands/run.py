@@ -4,6 +4,7 @@ import itertools
 import json
 import sys
 
+import jax
 from ruamel.yaml import YAML
 
 from stepwiser_jax import pipeline
@@ -14,17 +15,29 @@ from stepwiser_jax.report.text import describe_plan, describe_run
 from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.process import tune_process
 from stepwiser_jax.runtime.settings import PACKAGED, load_settings
+from stepwiser_jax.status import status as find_status
 
 
-def run(config: str, stages: str | None, overrides: list[str]) -> None:
+def run(config: str, stages: str | None, overrides: list[str], redo: str | None) -> None:
+    settings = _settings(config, stages, overrides)
+    hosts.connect()
+    tune_process()
+    finished = pipeline.run(settings, redo)
+    hosts.on_first(lambda: print(describe_run(finished)))
+
+
+def status(config: str, stages: str | None, overrides: list[str], as_json: bool) -> None:
+    jax.config.update("jax_platforms", "cpu")  # The run itself may hold the chips.
+    rows = find_status(_settings(config, stages, overrides))
+    lines = ("{stage:<14}{state:<10}{why}".format(**row).rstrip() for row in rows)
+    print(json.dumps({"stages": rows}) if as_json else "\n".join(lines))
+
+
+def _settings(config: str, stages: str | None, overrides: list[str]) -> Config:
     chosen = (
         [] if stages is None else [f"stages={json.dumps([stage.strip() for stage in stages.split(',')])}"]
     )
-    settings = load_settings(Config, config, overrides + chosen)
-    hosts.connect()
-    tune_process()
-    finished = pipeline.run(settings)
-    hosts.on_first(lambda: print(describe_run(finished)))
+    return load_settings(Config, config, overrides + chosen)
 
 
 def plan(config: str, overrides: list[str], topology: str, as_json: bool) -> None:

@@ -67,7 +67,7 @@ class TaskConfig(Settings):
             raise ValueError("set exactly one of data (or custom), chains and steps, and the others to null")
         if self.options and (self.data or not self.custom):
             raise ValueError("options are for a custom task that generates its problems")
-        if self.fields.identity() and not self.data:
+        if self.fields.changed() and not self.data:
             raise ValueError("fields are for data")
         if self.exclude and not (self.data or self.steps):
             raise ValueError("exclude is for data or steps")
@@ -116,7 +116,7 @@ def load_task(config: TaskConfig, seed: int, benchmark: ProblemSet | Collection[
         return _in_order(kept, take_turns=bool(tests or config.held_out)), dict(counts)
 
     task: Task
-    read = read_problems(config.data or "", config.fields.identity())
+    read = read_problems(config.data or "", config.fields.changed())
     if config.chains:
         task = Chains(*clean(Posed("train", problem) for problem in draw_problems(config.chains, seed)), seed)
     elif config.steps:

@@ -65,13 +65,6 @@ class Item(Solution):
         return self.id, self.problem, self.steps, self.subset, self.label, self.final_answer_correct
 
 
-# Until fingerprints take `identity()`, `dataclasses.astuple` must give the same.
-Item.__dataclass_fields__ = {
-    name: Item.__dataclass_fields__[name]
-    for name in ("id", "problem", "steps", "subset", "label", "final_answer_correct")
-}
-
-
 def by_id(items: Collection[Item]) -> dict[str, Item]:
     """Each item under every id that a prediction may give it."""
     return {item.alias: item for item in items if item.alias} | {item.id: item for item in items}

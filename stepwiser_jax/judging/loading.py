@@ -21,7 +21,7 @@ class Card(Settings):
     judge: JudgeConfig = JudgeConfig()
     precision: Precision = "auto"
 
-    def changed(self, template: str | None, force_verdict: bool, max_tokens: int | None) -> "Card":
+    def asked_with(self, template: str | None, force_verdict: bool, max_tokens: int | None) -> "Card":
         if self.judge.one_pass and (force_verdict or max_tokens is not None):
             raise UserError(f"a {self.judge.kind} judge writes no reply to force or limit")
         values = self.model_dump()
@@ -52,7 +52,7 @@ def load_judge(
     max_tokens: int | None = None,
 ) -> StepJudge:
     """A model with no card is prompted in the default way."""
-    card = validate(Card, handle.card.get("judge", {})).changed(template, force_verdict, max_tokens)
+    card = validate(Card, handle.card.get("judge", {})).asked_with(template, force_verdict, max_tokens)
     devices = replace(devices or Devices(), precision=card.precision)
     log.info(f"judge: {handle.name}")
     return make_judge(devices.load(handle), card.judge, card.judge.template(card.prompts), devices)

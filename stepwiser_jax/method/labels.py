@@ -10,6 +10,8 @@ import numpy as np
 
 RuleName = Literal["abs_q", "rel_ratio", "rel_effective"]
 
+_PARAMETERS = {"abs_q": (), "rel_ratio": ("gamma",), "rel_effective": ("alpha", "n")}
+
 
 def abs_q(after: Fraction) -> bool:
     """Q[i] > 0"""
@@ -32,6 +34,11 @@ class Rule:
     gamma: float
     alpha: float
     n: int
+
+    @property
+    def parameters(self) -> dict[str, float]:
+        """Those that this rule reads."""
+        return {name: getattr(self, name) for name in _PARAMETERS[self.name]}
 
     @functools.cache  # noqa: B019 (a run has one rule)
     def __call__(self, before: Fraction, after: Fraction) -> bool:

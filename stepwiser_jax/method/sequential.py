@@ -76,6 +76,9 @@ class Labeller:
     rule: Rule
     stop_at_negative: bool
 
+    def identity(self) -> dict[str, object]:
+        return {"rule": self.rule.name, **self.rule.parameters, "stop_at_negative": self.stop_at_negative}
+
     def labels(self, q: Sequence[Estimate]) -> list[Label]:
         """A label per chunk. With all rollouts drawn it is the rule's; with fewer, the rule's likelier one."""
         labels = []

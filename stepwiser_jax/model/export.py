@@ -4,6 +4,7 @@ import json
 import shutil
 import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, get_args
 
@@ -38,20 +39,26 @@ def check_target(target: str) -> Path:
     return path
 
 
-def export(model: Model, notes: dict[str, Any], card: str, dtype: str, target: Path) -> None:
-    """`target` appears whole or not at all."""
+@contextmanager
+def appearing(target: Path) -> Iterator[Path]:
+    """Yields a folder to fill, which becomes `target` whole or not at all."""
     with writing(epath.Path(target)):
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
-            (folder := Path(scratch, "model")).mkdir()
-            model.tokenizer.save(epath.Path(folder))
-            for name, values in (_configs(model, dtype) | _write_weights(model, dtype, folder)).items():
-                (folder / name).write_text(json.dumps(values, indent=2) + "\n")
-            write_record(epath.Path(folder / NOTES), notes)
-            (folder / "README.md").write_text(card, "utf-8")
-            for weights in folder.glob("*.safetensors"):  # Or only their owner could read them.
-                shutil.copymode(folder / NOTES, weights)
+            (folder := Path(scratch, "export")).mkdir()
+            yield folder
             folder.rename(target)
+
+
+def export(model: Model, notes: dict[str, Any], card: str, dtype: str, target: Path) -> None:
+    with appearing(target) as folder:
+        model.tokenizer.save(epath.Path(folder))
+        for name, values in (_configs(model, dtype) | _write_weights(model, dtype, folder)).items():
+            (folder / name).write_text(json.dumps(values, indent=2) + "\n")
+        write_record(epath.Path(folder / NOTES), notes)
+        (folder / "README.md").write_text(card, "utf-8")
+        for weights in folder.glob("*.safetensors"):  # Or only their owner could read them.
+            shutil.copymode(folder / NOTES, weights)
 
 
 def _configs(model: Model, dtype: str) -> dict[str, Any]:

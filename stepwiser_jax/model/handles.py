@@ -20,8 +20,8 @@ from stepwiser_jax.model.scratch import ScratchConfig, create
 from stepwiser_jax.model.weight_files import read_json
 from stepwiser_jax.runtime.settings import Settings
 from stepwiser_jax.store.files import read_record
-from stepwiser_jax.store.folders import Folder
-from stepwiser_jax.store.runs import JUDGE_CARD, checkpoint_of, find_trained
+from stepwiser_jax.store.folders import JUDGE_CARD, Folder
+from stepwiser_jax.store.runs import absolute, find_trained, follow_move, is_run, read_run
 
 Role = Literal["policy", "judge"]
 
@@ -39,8 +39,8 @@ class ModelConfig(Settings):
 
     @pydantic.model_validator(mode="after")
     def _has_one_origin(self) -> Self:
-        if (self.source is None) == (self.scratch is None):
-            raise ValueError("set exactly one of source and scratch, and the other to null")
+        if self.source and self.scratch:
+            raise ValueError("set only one of source and scratch, and the other to null")
         if self.revision and not self.source:
             raise ValueError("revision needs a source")
         return self
@@ -53,7 +53,7 @@ class Handle(ABC):
     @property
     @abstractmethod
     def name(self) -> str:
-        """Where the model is read from, for messages."""
+        """Where the model is read from. `find_model` finds it by this name."""
 
     @abstractmethod
     def identity(self) -> Any:
@@ -81,13 +81,14 @@ class Pretrained(Handle):
     source: str
     revision: str | None = None
 
-    @functools.cached_property
-    def folder(self) -> Path:
-        return huggingface.fetch(self.source, self.revision)
-
     @property
     def name(self) -> str:
-        return str(self.folder)
+        folder = self._descriptions
+        return (
+            str(folder.resolve())
+            if Path(self.source).expanduser().is_dir()
+            else f"{self.source}@{folder.name}"
+        )
 
     def identity(self) -> str:
         return huggingface.content_hash(self.source, self.revision)
@@ -101,7 +102,7 @@ class Pretrained(Handle):
         return huggingface.read_architecture(read_json(self._descriptions / "config.json"))
 
     def load(self, mesh: Mesh, dtype: str = "float32", texts: Iterable[str] = ()) -> Model:
-        return huggingface.load(self.folder, mesh, dtype)
+        return huggingface.load(huggingface.fetch(self.source, self.revision), mesh, dtype)
 
     @functools.cached_property
     def _descriptions(self) -> Path:
@@ -116,27 +117,26 @@ class Trained(Handle):
 
     @property
     def name(self) -> str:
-        return str(self.folder.path)
+        return str(absolute(self.folder.path))
 
-    def identity(self) -> str:
-        return self.folder.identity()
+    def identity(self) -> Folder:
+        return self.folder
 
     @property
     def card(self) -> dict[str, Any]:
         if self.folder.stage == "train_judge":
             return {"judge": read_record(self.folder.path / JUDGE_CARD)}
-        return {"prompts": {"policy": self.folder.inputs["prompts"][0]}}
+        if self.folder.stage == "sft":
+            return {"prompts": {"policy": self.folder.inputs["prompts"]["policy"]}}
+        policy = self.folder.inputs["policy"]
+        return {"prompts": {"policy": policy["prompt"]}} | ({} if policy["tags"] else {"tags": False})
 
     @property
     def arch(self) -> Architecture:
-        return load_architecture(self._checkpoint)
+        return load_architecture(self.folder.checkpoint)
 
     def load(self, mesh: Mesh, dtype: str = "float32", texts: Iterable[str] = ()) -> Model:
-        return load_model(self._checkpoint, mesh, dtype)
-
-    @property
-    def _checkpoint(self) -> epath.Path:
-        return checkpoint_of(self.folder)
+        return load_model(self.folder.checkpoint, mesh, dtype)
 
 
 @dataclass(frozen=True)
@@ -161,6 +161,9 @@ class Scratch(Handle):
 
 def find_model(source: str, role: Role) -> Handle:
     """At a run's stage, an export, a folder or a Hub id. A run directory gives the model that has the `role` there."""
+    if role == "policy" and is_run(source) and (named := read_run(source)["policy"]):
+        local = named.startswith("/") or "://" in named
+        source = str(follow_move(absolute(source), epath.Path(named), 1)) if local else named
     if trained := find_trained(source, "sft" if role == "policy" else "train_judge"):
         return Trained(trained)
     return Pretrained(*huggingface.split_revision(source))

@@ -1,4 +1,4 @@
-"""The `check` command: a few minutes' trial of everything that a run will need, on the real machines."""
+"""The `check` command: a few minutes' test of everything that a run will need, on the real machines."""
 
 import dataclasses
 import functools
@@ -13,7 +13,9 @@ from etils import epath
 
 from stepwiser_jax.config import Config
 from stepwiser_jax.data.loading import load_task
+from stepwiser_jax.model.architecture import TRAINING, shardings
 from stepwiser_jax.model.checkpoints import Checkpoints, load_model
+from stepwiser_jax.model.handles import find_model
 from stepwiser_jax.model.heads import spread
 from stepwiser_jax.model.model import Model, compute_dtype
 from stepwiser_jax.ops.kernels import kernel_fault, native_kernel
@@ -29,9 +31,7 @@ from stepwiser_jax.sampling.devices import Devices
 from stepwiser_jax.sampling.requests import Request, Sampling
 from stepwiser_jax.sampling.sampler import Sampler
 from stepwiser_jax.stages.evaluate import load_items
-from stepwiser_jax.stages.reuse import find_model
 from stepwiser_jax.store.folders import Folder
-from stepwiser_jax.store.runs import borrow
 from stepwiser_jax.tasks.maths import Maths
 from stepwiser_jax.training.losses import Loss
 from stepwiser_jax.training.packing import Example, pack
@@ -39,32 +39,32 @@ from stepwiser_jax.training.trainer import Trainer
 
 
 def check(config: Config, show: Callable[[str], None]) -> None:
-    """Shows a line for each trial, and stops at the first that fails. It leaves nothing in the run directory."""
-    trials = _Trials(config)
+    """Shows a line for each check, and stops at the first that fails. It leaves nothing in the run directory."""
+    checks = _Checks(config)
     try:
-        for trial in (
-            trials.devices,
-            trials.storage,
-            trials.data,
-            *([trials.teacher] if config.segment.teacher and config.computes("segment") else []),
-            trials.model,
-            trials.kernels,
-            trials.checkpoint,
-            trials.sampling,
-            trials.training,
+        for each in (
+            checks.devices,
+            checks.storage,
+            checks.data,
+            *([checks.teacher] if config.segment.teacher and config.computes("segment") else []),
+            checks.model,
+            checks.kernels,
+            checks.checkpoint,
+            checks.sampling,
+            checks.training,
         ):
             try:
-                show(f"ok  {trial.__name__:<12}{trial()}")
+                show(f"ok  {each.__name__:<12}{each()}")
             except UserError as error:
-                raise UserError(f"the {trial.__name__} check failed: {error}") from None
+                raise UserError(f"the {each.__name__} check failed: {error}") from None
             hosts.wait()
     finally:
         if hosts.index() == 0:
             with suppress(OSError):
-                trials.folder.path.rmtree()
+                checks.folder.path.rmtree()
 
 
-class _Trials:
+class _Checks:
     def __init__(self, config: Config) -> None:
         self._config, self._mesh = config, make_mesh(config.mesh)
         self._dtype = compute_dtype(config.model.precision, self._mesh)
@@ -72,7 +72,7 @@ class _Trials:
         self._texts: list[str] = []
         self._model: Model
         name = hosts.on_first(lambda: uuid.uuid4().hex)
-        self.folder = Folder(epath.Path(config.run_dir).expanduser(), "check", name=name)
+        self.folder = Folder(epath.Path(config.run_dir).expanduser() / "check" / name)
 
     def devices(self) -> str:
         everywhere = jax.NamedSharding(self._mesh, jax.P(self._mesh.axis_names))
@@ -102,17 +102,13 @@ class _Trials:
         teacher = self._config.segment.teacher
         assert teacher
         if not teacher.url:
-            find_model(teacher.model, self._mesh)
+            shardings(find_model(teacher.model, "judge").arch, self._mesh, TRAINING)
             return f"{teacher.model} is at hand, and the mesh divides it"
         open_chat(teacher, None, Devices(self._mesh), self._config.seed)
         return f"{teacher.model} answers at {teacher.url}"
 
     def model(self) -> str:
-        c = self._config
-        if lender := c.reuse.lender:
-            self._model = load_model(borrow(lender, "sft").path / "latest", self._mesh)
-        else:
-            self._model = c.model.handle(c.seed).load(self._mesh, texts=self._texts)
+        self._model = self._config.starting_model().load(self._mesh, texts=self._texts)
         return f"{sum(weight.size for weight in self._model.weights.values()):,} parameters"
 
     def kernels(self) -> str:

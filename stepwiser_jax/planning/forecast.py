@@ -1,5 +1,6 @@
 """Tokens and hours for each stage, from the chips' published speeds and stated assumptions. Nothing is measured."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -61,58 +62,81 @@ class Speeds:
         return Cost(count * length, count * (length / rate + prefix / sharing / self.forward))
 
 
+class Models(NamedTuple):
+    policy: Speeds
+    judge: Speeds
+    guide: Speeds
+    teacher: Speeds | None
+
+
 def forecast(c: Config, shapes: Shapes, mesh: Mesh, chip: Chip) -> dict[str, Any]:
-    a, (policy, judge) = c.forecast, (Speeds(c, arch, mesh, chip) for arch in shapes[:2])
-    response, guide = (
-        min(a.response_tokens, c.annotate.max_tokens),
-        Speeds(c, shapes.guide or shapes.judge, mesh, chip),
+    policy, judge, guide = (
+        Speeds(c, arch, mesh, chip) for arch in (*shapes[:2], shapes.guide or shapes.judge)
     )
-    problems, teacher = min(c.segment.problems or a.problems, a.problems), c.segment.teacher
-    solutions = problems * (min(c.segment.keep, c.segment.responses) if teacher else 1)
-    tuning = (
-        c.sft.steps * c.sft.batch * c.sft.length if c.sft.steps else solutions * (a.prompt_tokens + response)
-    )
-    costs = {
-        "sft": [Cost(tuning, tuning / policy.training(c.sft.remat))],
-        "annotate": _annotating(policy, response),
-        "train_judge": _training(judge, response),
-        "evaluate": [
-            _judging(judge, 2 * (c.evaluate.items or 3400) * a.chunks * c.evaluate.votes, response, a.chunks)
-        ],
-        "search": _searching(policy, guide, response),
-        "select": _selecting(policy, guide, response),
-        "train_policy": _improving(policy, guide, response),
-    }
+    models = Models(policy, judge, guide, Speeds(c, shapes.teacher, mesh, chip) if shapes.teacher else None)
+    response, stages = min(c.forecast.response_tokens, c.annotate.max_tokens), {}
+    for stage in filter(c.computes, STAGES):
+        if costs := COSTS[stage](models, response):
+            hours = sum(cost.seconds for cost in costs) / 3600
+            tokens = round(sum(cost.tokens for cost in costs))
+            stages[stage] = {
+                "tokens": tokens,
+                "hours": round(hours, 2),
+                "chip_hours": round(hours * mesh.size, 1),
+            }
     asked = None
-    if teacher and c.computes("segment"):
-        requests, prompt = (
-            solutions * min(a.teacher_attempts, teacher.attempts),
-            2 * a.prompt_tokens + response,
-        )
-        reply = response if teacher.reply == "tags" else _BOUNDARY_TOKENS * a.chunks
+    if c.segment.teacher and c.computes("segment"):
+        requests, prompt, reply = _teacher_requests(c, response)
         counts = {"requests": requests, "prompt_tokens": requests * prompt, "reply_tokens": requests * reply}
-        asked = {"endpoint": bool(teacher.url), **{name: round(count) for name, count in counts.items()}}
-        responses = (problems + 2 * c.segment.compared_problems) * c.segment.responses
-        costs["segment"] = [policy.sampling(responses, response, a.prompt_tokens, c.segment.responses)]
-        if shapes.teacher:
-            costs["segment"].append(
-                Speeds(c, shapes.teacher, mesh, chip).sampling(requests, reply, prompt, 1)
-            )
-    stages = {}
-    for stage in (stage for stage in STAGES if stage in costs and c.computes(stage)):
-        tokens, hours = (
-            sum(cost.tokens for cost in costs[stage]),
-            sum(cost.seconds for cost in costs[stage]) / 3600,
-        )
-        stages[stage] = {
-            "tokens": round(tokens),
-            "hours": round(hours, 2),
-            "chip_hours": round(hours * mesh.size, 1),
+        asked = {
+            "endpoint": bool(c.segment.teacher.url),
+            **{name: round(count) for name, count in counts.items()},
         }
-    return {"stages": stages, "teacher": asked, "assumptions": a.model_dump()}
+    return {"stages": stages, "teacher": asked, "assumptions": c.forecast.model_dump()}
 
 
-def _annotating(policy: Speeds, response: float) -> list[Cost]:
+def _segmented(c: Config) -> tuple[int, int]:
+    """Problems, and their solutions."""
+    problems = min(c.segment.problems or c.forecast.problems, c.forecast.problems)
+    return problems, problems * (min(c.segment.keep, c.segment.responses) if c.segment.teacher else 1)
+
+
+def _teacher_requests(c: Config, response: float) -> tuple[float, float, float]:
+    """How many, and the tokens of each one's prompt and reply."""
+    a, teacher = c.forecast, c.segment.teacher
+    assert teacher
+    reply = response if teacher.reply == "tags" else _BOUNDARY_TOKENS * a.chunks
+    return _segmented(c)[1] * min(a.teacher_attempts, teacher.attempts), 2 * a.prompt_tokens + response, reply
+
+
+def _segmenting(models: Models, response: float) -> list[Cost]:
+    if not (c := models.policy.config).segment.teacher:
+        return []
+    responses = (_segmented(c)[0] + 2 * c.segment.compared_problems) * c.segment.responses
+    requests, prompt, reply = _teacher_requests(c, response)
+    return [
+        models.policy.sampling(responses, response, c.forecast.prompt_tokens, c.segment.responses),
+        *([models.teacher.sampling(requests, reply, prompt, 1)] if models.teacher else []),
+    ]
+
+
+def _tuning(models: Models, response: float) -> list[Cost]:
+    c, sft = models.policy.config, models.policy.config.sft
+    tokens = (
+        sft.steps * sft.batch * sft.length
+        if sft.steps
+        else _segmented(c)[1] * (c.forecast.prompt_tokens + response)
+    )
+    return [Cost(tokens, tokens / models.policy.training(sft.remat))]
+
+
+def _evaluating(models: Models, response: float) -> list[Cost]:
+    c, chunks = models.judge.config.evaluate, models.judge.config.forecast.chunks
+    return [_judging(models.judge, 2 * (c.items or 3400) * chunks * c.votes, response, chunks)]
+
+
+def _annotating(models: Models, response: float) -> list[Cost]:
+    policy = models.policy
     c, a = policy.config, policy.config.forecast
     problems = float(min(c.annotate.problems or a.problems, a.problems))
     each = min(c.annotate.solutions, c.annotate.responses)
@@ -132,7 +156,8 @@ def _annotating(policy: Speeds, response: float) -> list[Cost]:
     ]
 
 
-def _training(judge: Speeds, response: float) -> list[Cost]:
+def _training(models: Models, response: float) -> list[Cost]:
+    judge = models.judge
     c, a = judge.config.train_judge, judge.config.forecast
     prompts, (asked, reply) = c.steps * c.batch, _judge_tokens(judge.config, response)
     costs = [_judging(judge, c.steps / c.validate_every * c.validation_examples, response, 1)]
@@ -150,8 +175,9 @@ def _training(judge: Speeds, response: float) -> list[Cost]:
     return [*costs, Cost(trained, trained / judge.training(c.remat) + trained / judge.forward + stragglers)]
 
 
-def _searching(policy: Speeds, judge: Speeds, response: float) -> list[Cost]:
+def _searching(models: Models, response: float) -> list[Cost]:
     """In whole solutions a problem. Chunk-reset is taken to draw each chunk twice."""
+    policy, judge = models.policy, models.guide
     c, a = policy.config, policy.config.forecast
     ways, problems = c.search.ways(), c.search.problems or 1000
     stepwise = sum(
@@ -167,8 +193,9 @@ def _searching(policy: Speeds, judge: Speeds, response: float) -> list[Cost]:
     ]
 
 
-def _selecting(policy: Speeds, judge: Speeds, response: float) -> list[Cost]:
+def _selecting(models: Models, response: float) -> list[Cost]:
     """As if every response were correct."""
+    policy, judge = models.policy, models.guide
     c, a = policy.config.select, policy.config.forecast
     problems = min(c.problems or a.problems, a.problems)
     tuning = 2 * (c.steps * c.batch * c.length if c.steps else problems * (a.prompt_tokens + response))
@@ -184,7 +211,8 @@ def _selecting(policy: Speeds, judge: Speeds, response: float) -> list[Cost]:
     ]
 
 
-def _improving(policy: Speeds, judge: Speeds, response: float) -> list[Cost]:
+def _improving(models: Models, response: float) -> list[Cost]:
+    policy, judge = models.policy, models.guide
     c, a = policy.config.train_policy, policy.config.forecast
     rollouts = c.steps * c.batch * c.group
     trained = (
@@ -200,6 +228,20 @@ def _improving(policy: Speeds, judge: Speeds, response: float) -> list[Cost]:
         _judging(judge, rollouts * a.chunks if c.step_weight else 0, response, a.chunks),
         Cost(trained, trained / policy.training(c.remat) + trained / policy.forward + stragglers),
     ]
+
+
+COSTS: dict[str, Callable[[Models, float], list[Cost]]] = {
+    "segment": _segmenting,
+    "sft": _tuning,
+    "annotate": _annotating,
+    "label": lambda *_: [],
+    "train_judge": _training,
+    "evaluate": _evaluating,
+    "search": _searching,
+    "select": _selecting,
+    "train_policy": _improving,
+}
+"""Of each stage, given the mean tokens of a response."""
 
 
 def _judging(judge: Speeds, steps: float, response: float, sharing: float) -> Cost:

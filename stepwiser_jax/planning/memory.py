@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from stepwiser_jax.config import Config
+from stepwiser_jax.config import STAGES, Config
 from stepwiser_jax.judging.one_pass import batch_shape, class_probabilities
 from stepwiser_jax.model.architecture import SAMPLING, TRAINING, Architecture, abstract_weights
 from stepwiser_jax.model.heads import spread
@@ -40,6 +40,14 @@ class Program(NamedTuple):
     arguments: tuple[Any, ...]
 
 
+class Needs(NamedTuple):
+    """A stage's own programs, and what is resident at the moments when it samples or judges."""
+
+    programs: list[Program]
+    as_policy: Sequence[Resident] = ()
+    as_judge: Sequence[Resident] = ()
+
+
 @dataclass(frozen=True)
 class Layout:
     """A config on a mesh. All arrays here are abstract: shapes and shardings, with no data."""
@@ -49,44 +57,12 @@ class Layout:
 
     def programs(self, shapes: Shapes) -> Iterator[Program]:
         """Each program at its largest shapes, with all that is resident at its worst moment."""
-        c, (policy, judge, teacher, guide) = self.config, shapes
-        if teacher:
-            yield from self._sampling("teacher_", teacher, self._loaded(teacher, self._sampler(teacher)))
-        if c.computes("sft"):
-            yield from self._training("sft", policy, c.sft, Loss(), c.sft.length, {})
-        judging = self._sampler(judge) | ({"cache": 0} if c.judge.one_pass else {})
-        as_policy, as_judge = [self._loaded(policy, self._sampler(policy))], [self._loaded(judge, judging)]
-        guiding = self._sampler(guide) if guide else judging
-        if c.computes("search") or c.computes("select") or c.computes("train_policy"):
-            both = self._loaded(guide or judge, guiding) | {
-                "the policy's sampler": sum(self._sampler(policy).values())
-            }
-            as_policy, as_judge = [*as_policy, both], [*as_judge, both]
-        if c.computes("select"):
-            yield from self._training("select", policy, c.select, Loss(), c.select.length, {})
-        if c.computes("train_policy"):
-            rl = c.train_policy
-            held = (
-                self._sampler(policy)
-                | self._reference(policy, rl)
-                | {"the judge": sum(guiding.values()) if rl.step_weight else 0}
-            )
-            training = list(
-                self._training(
-                    "train_policy", policy, rl, rl.clipped_loss(), rl.row_length(policy.context), held
-                )
-            )
-            sampling = training[0].resident | {"gradient": 0}
-            as_policy, as_judge = [*as_policy, sampling], [*as_judge, sampling]
-            yield from training
-        if c.computes("train_judge"):
-            trainer, name = c.train_judge, "grpo" if c.train_judge.uses_grpo(c.judge) else "judge_sft"
-            loss, length = trainer.loss(c.judge, (0, 1)), trainer.row_length(c.judge, judge.context)
-            training = list(
-                self._training(name, judge, trainer, loss, length, judging | self._reference(judge, trainer))
-            )
-            as_judge.append(training[0].resident | {"gradient": 0})
-            yield from training
+        c, (policy, judge, *_) = self.config, shapes
+        as_policy, as_judge = [self._loaded(policy)], [self._loaded(judge, c.judge.one_pass)]
+        for needs in (NEEDS[stage](self, shapes) for stage in filter(c.computes, STAGES)):
+            yield from needs.programs
+            as_policy += needs.as_policy
+            as_judge += needs.as_judge
         same_programs = policy == judge and not c.judge.one_pass
         if same_programs or not c.task.steps:
             yield from self._sampling(
@@ -97,12 +73,54 @@ class Layout:
         elif not same_programs:
             yield from self._sampling("judge_", judge, _worst(as_judge))
 
+    def segment(self, shapes: Shapes) -> Needs:
+        teacher = shapes.teacher
+        return Needs(list(self._sampling("teacher_", teacher, self._loaded(teacher))) if teacher else [])
+
+    def sft(self, shapes: Shapes) -> Needs:
+        return Needs(
+            list(self._training("sft", shapes.policy, self.config.sft, Loss(), self.config.sft.length, {}))
+        )
+
+    def train_judge(self, shapes: Shapes) -> Needs:
+        c, judge, trainer = self.config, shapes.judge, self.config.train_judge
+        name = "grpo" if trainer.uses_grpo(c.judge) else "judge_sft"
+        loss, length = trainer.loss(c.judge, (0, 1)), trainer.row_length(c.judge, judge.context)
+        held = self._sampler(judge, c.judge.one_pass) | self._reference(judge, trainer)
+        training = list(self._training(name, judge, trainer, loss, length, held))
+        return Needs(training, as_judge=[training[0].resident | {"gradient": 0}])
+
+    def search(self, shapes: Shapes) -> Needs:
+        both = self._loaded(*self._guide(shapes)) | {
+            "the policy's sampler": sum(self._sampler(shapes.policy).values())
+        }
+        return Needs([], [both], [both])
+
+    def select(self, shapes: Shapes) -> Needs:
+        config = self.config.select
+        training = self._training("select", shapes.policy, config, Loss(), config.length, {})
+        return self.search(shapes)._replace(programs=list(training))
+
+    def train_policy(self, shapes: Shapes) -> Needs:
+        rl, policy = self.config.train_policy, shapes.policy
+        judge = {"the judge": sum(self._sampler(*self._guide(shapes)).values()) if rl.step_weight else 0}
+        held = self._sampler(policy) | self._reference(policy, rl) | judge
+        training = list(
+            self._training("train_policy", policy, rl, rl.clipped_loss(), rl.row_length(policy.context), held)
+        )
+        moments = [*self.search(shapes).as_policy, training[0].resident | {"gradient": 0}]
+        return Needs(training, moments, moments)
+
+    def _guide(self, shapes: Shapes) -> tuple[Architecture, bool]:
+        return shapes.guide or shapes.judge, not shapes.guide and self.config.judge.one_pass
+
     def _reference(self, arch: Architecture, config: GrpoConfig) -> Resident:
         return {"reference weights": _bytes(self._master(arch))} if config.kl else {}
 
-    def _loaded(self, arch: Architecture, serving: Resident) -> Resident:
-        """A model's master weights are loaded before its sampler is made from them."""
-        return serving | {"master weights": _bytes(self._master(arch))}
+    def _loaded(self, arch: Architecture, one_pass: bool = False) -> Resident:
+        """The weights are read in shards, and in the sampler's precision, before each replica gathers them."""
+        read = abstract_weights(arch, self.mesh, TRAINING, self._dtype)
+        return self._sampler(arch, one_pass) | {"weights as read": _bytes(read)}
 
     def _training(
         self, name: str, arch: Architecture, config: TrainerConfig, loss: Loss, length: int, others: Resident
@@ -125,9 +143,9 @@ class Layout:
         count = _everywhere(self.mesh, np.float32(0))
         yield Program(f"{name}_update", resident, programs.apply, (trained, state, trained, count))
 
-    def _sampler(self, arch: Architecture) -> Resident:
+    def _sampler(self, arch: Architecture, one_pass: bool = False) -> Resident:
         weights, cache = self._sampler_state(arch)
-        return {"sampler weights": _bytes(weights), "cache": _bytes(cache)}
+        return {"sampler weights": _bytes(weights), "cache": 0 if one_pass else _bytes(cache)}
 
     def _sampler_state(self, arch: Architecture) -> tuple[Any, Any]:
         wide, mesh, config = spread(arch, self.mesh), self._host, self.config.sampler
@@ -184,6 +202,17 @@ class Layout:
     @property
     def _dtype(self) -> str:
         return compute_dtype(self.config.model.precision, self.mesh)
+
+
+NEEDS: dict[str, Callable[[Layout, Shapes], Needs]] = {
+    **dict.fromkeys(("annotate", "label", "evaluate"), lambda *_: Needs([])),
+    "segment": Layout.segment,
+    "sft": Layout.sft,
+    "train_judge": Layout.train_judge,
+    "search": Layout.search,
+    "select": Layout.select,
+    "train_policy": Layout.train_policy,
+}
 
 
 def measure(program: Program, limit: int) -> dict[str, Any]:

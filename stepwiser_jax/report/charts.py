@@ -141,17 +141,7 @@ def search_series(points: Iterable[Mapping[str, Any]]) -> Iterator[Series]:
 
 
 def _search(run: Run) -> Iterator[Series]:
-    s = run.summaries["search"]
-    tokens = s["tokens_per_problem"]
-    totals = {"plain": tokens["plain"], "chunk_reset": sum(tokens.values()) - tokens["plain"]}
-    return search_series(
-        s.get("methods")  # The first release ran only these two.
-        or (
-            {"method": way, "size": 1, "path_score": None, "tokens": {"total": total}}
-            | {key: s[f"{way}_{key}"] for key in ("accuracy", "accuracy_interval")}
-            for way, total in totals.items()
-        )
-    )
+    return search_series(run.summaries["search"]["methods"])
 
 
 def _curves(run: Run, stage: str, names: list[str]) -> Iterator[Series]:
@@ -186,7 +176,7 @@ def _subsets(run: Run, grouping: str | None) -> Iterator[Series]:
 
 
 def _calibration(run: Run) -> Iterator[Series]:
-    bins = ((run.summaries["evaluate"].get("steps") or {}).get("calibration") or {}).get("bins", ())
+    bins = ((run.summaries["evaluate"]["steps"] or {}).get("calibration") or {}).get("bins", ())
     yield Series(
         "the judge",
         *(tuple(each[key] for each in bins if each["steps"] >= 5) for key in ("predicted", "right")),

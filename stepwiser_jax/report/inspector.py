@@ -97,7 +97,7 @@ def _views(run: Run) -> Iterator[tuple[str, str, list[Row]]]:
             total,
             [_labelled(row, {"steps": []}) for row in sample(folders["label"], "solutions-train")],
         )
-    if "evaluate" in s and folders["evaluate"].has("items"):
+    if "evaluate" in s:
         items = list(
             zip(
                 folders["evaluate"].table("items").to_pylist(), folders["evaluate"].rows("after"), strict=True
@@ -115,7 +115,7 @@ def _labelled(row: Row, judgment: Row) -> Row:
     for at, step in enumerate(steps):
         step["before"], step["after"] = (*row["q"][at : at + 2], None, None)[:2]
     for at, (step, label) in enumerate(zip(steps, row["labels"], strict=False)):
-        step["label"] = None if label is None else "neutral" if at in row.get("neutral", ()) else _side(label)
+        step["label"] = None if label is None else "neutral" if at in row["neutral"] else _side(label)
     return {
         "id": row["id"],
         "problem": row["problem"],

@@ -6,9 +6,9 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from stepwiser_jax.report.stored import Run
-from stepwiser_jax.report.text import headline
+from stepwiser_jax.report.text import HEADLINES, test_sets
 
-_HEADLINES = {
+_FIGURES = {
     "First-error F1": ("evaluate", "f1"),
     "F1 before training": ("evaluate", "before", "f1"),
     "Step accuracy on validation labels": ("train_judge", "validation_accuracy"),
@@ -38,8 +38,8 @@ def headlines(runs: Sequence[Run]) -> dict[str, list[Figure | None]]:
             return None
         return find(values[key], *rest) if rest else Figure(values[key], values.get(f"{key}_interval"))
 
-    found = {title: [find(run.summaries, *path) for run in runs] for title, path in _HEADLINES.items()}
-    return {title: figures for title, figures in found.items() if any(figures)}
+    figures = {title: [find(run.summaries, *path) for run in runs] for title, path in _FIGURES.items()}
+    return {title: row for title, row in figures.items() if any(row)}
 
 
 def warnings(run: Run) -> Iterator[str]:
@@ -59,14 +59,16 @@ def warnings(run: Run) -> Iterator[str]:
     for way, count in s.get("search", {}).get("truncated", {}).items():
         if 100 * count >= _NOTABLE * s["search"]["problems"]:
             yield f"Truncation: {count} of search's {s['search']['problems']} {way} solutions, which count as wrong."
+    if note := "annotate" in s and (run.folders["annotate"].record.get("note") or s["annotate"].get("note")):
+        yield f"Stored rollouts: {note}."
     scores = s.get("evaluate", {})
     if count := scores.get("contaminated_items"):
         yield f"Contamination: {count} of the {scores['coverage']['scored']} evaluation items pose a training problem."
     for key, what in ("unparsable", "got no verdict"), ("too_long", "are too long for the judge"):
         if (scores.get(key) or 0) >= _NOTABLE:
             yield f"{scores[key]:.1f}% of the evaluation items {what}, and count as misses."
-    if config["label"]["flip"]:
-        yield "This is a control: the judge was trained on flipped labels."
+    if config["label"]["flip"] or config["label"]["gold"]:
+        yield f"This is a control: the judge was trained on {'flipped' if config['label']['flip'] else 'gold'} labels."
     if config["task"]["chains"]:
         yield "The demo's warm start teaches checking. It shows that the pipeline works, not that the method wins."
 
@@ -80,13 +82,18 @@ def stages(run: Run) -> Iterator[tuple[str, str, str, str]]:
     ):
         spent, steps = run.spent(stage), len(run.metrics.get(stage, ()))
         unfinished = "not finished" + (f"; at step {steps:,}" if steps else "") if spent else "not started"
-        result = headline(stage, run.summaries[stage]) if stage in run.summaries else unfinished
+        result = _result(stage, run.summaries[stage]) if stage in run.summaries else unfinished
         yield (
             stage,
             str(timedelta(seconds=round(spent["seconds"]))) if spent else "",
-            f"{spent['tokens']:,}" if "tokens" in spent else "",
-            result + (" (reused)" if stage in run.record.get("borrowed", {}) else ""),
+            f"{spent['tokens']:,}" if spent else "",
+            result + (" (reused)" if stage in run.record["borrowed"] else ""),
         )
+
+
+def _result(stage: str, summary: Mapping[str, Any]) -> str:
+    apart = (f". On {name}: {HEADLINES[stage](each)}" for name, each in test_sets(stage, summary))
+    return HEADLINES[stage](summary) + "".join(apart)
 
 
 def differences(runs: Sequence[Run]) -> dict[str, list[str]]:

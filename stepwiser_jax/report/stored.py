@@ -7,10 +7,9 @@ from typing import Any
 
 from etils import epath
 
-from stepwiser_jax.runtime.errors import UserError
-from stepwiser_jax.store.files import Row, read_record
+from stepwiser_jax.store.files import Row
 from stepwiser_jax.store.folders import Folder
-from stepwiser_jax.store.runs import is_run, open_folder
+from stepwiser_jax.store.runs import locate, read_run
 
 
 @dataclass(frozen=True)
@@ -22,17 +21,12 @@ class Run:
 
     @classmethod
     def open(cls, run_dir: epath.Path, name: str) -> "Run":
-        if not is_run(run_dir):
-            raise UserError(f"{run_dir} is not a run directory: it has no run.json")
-        record = read_record(run_dir / "run.json")
-        paths = {
-            stage: epath.Path(record.get("borrowed", {}).get(stage, run_dir)) / place
-            for stage, place in record["stages"].items()
+        record = read_run(run_dir)
+        opened = {
+            stage: Folder.open(locate(run_dir, record, place)) for stage, place in record["stages"].items()
         }
         return cls(
-            name,
-            record,
-            {stage: open_folder(path) for stage, path in paths.items() if (path / "stage.json").exists()},
+            name, record, {stage: folder for stage, folder in opened.items() if folder and stage != "samples"}
         )
 
     @cached_property
@@ -50,5 +44,6 @@ class Run:
         }
 
     def spent(self, stage: str) -> dict[str, Any]:
-        """`seconds` and, unless the first release stored it, `tokens`."""
-        return read_record(self.folders[stage].path / "stage.json") if stage in self.folders else {}
+        """`seconds` and `tokens`, if it has started."""
+        record = self.folders[stage].record if stage in self.folders else {}
+        return record if "seconds" in record else {}

@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from stepwiser_jax.store.files import Row
@@ -14,10 +14,15 @@ _COMPARED = ("steps", "tokens", "accuracy")
 
 def describe_run(folders: Mapping[str, Folder]) -> str:
     lines = [
-        f"{stage:<13}{folder.summary['seconds']:>8.0f} s   {headline(stage, folder.summary)}"
+        f"{stage:<13}{folder.summary['seconds']:>8.0f} s   {HEADLINES[stage](folder.summary)}"
         for stage, folder in folders.items()
     ]
-    if "search" in folders and len(points := folders["search"].summary.get("methods", ())) > 2:
+    for stage, folder in folders.items():
+        lines += (
+            f"{stage} on {printable(name)}: {HEADLINES[stage](s)}"
+            for name, s in test_sets(stage, folder.summary)
+        )
+    if "search" in folders and len(points := folders["search"].summary["methods"]) > 2:
         lines += ["", *_methods(points)]
     if "evaluate" in folders:
         lines += ["", *_example(folders["evaluate"].table("example").to_pylist()[0])]
@@ -125,40 +130,73 @@ def describe_plan(plan: Mapping[str, Any]) -> str:
     )
 
 
-def headline(stage: str, s: Mapping[str, Any]) -> str:
-    match stage:
-        case "segment":
-            return f"{s['solutions']:,} solutions of {s['chunks_per_solution']} chunks"
-        case "sft":
-            changes = (
-                f"; {key} {s['before'][key]:.1f} -> {s['after'][key]:.1f}"
-                for key in _COMPARED
-                if "after" in s
-            )
-            return f"{s['steps']:,} steps to a loss of {s['loss']:.3f}{''.join(changes)}"
-        case "annotate":
-            return f"pass rate {s['pass_rate']:.1f}%; {s['chunks']:,} chunks from {s['generated_tokens']:,} tokens"
-        case "label":
-            agreement = "" if s["agreement"] is None else f"; {s['agreement']:.1f}% agree with gold steps"
-            return f"{s['train']['examples']:,} training examples{agreement}"
-        case "train_judge":
-            collapse = f"; collapsed: {s['collapse']}" if s["collapse"] else ""
-            return f"step accuracy {s['validation_accuracy_before']:.1f}% -> {s['validation_accuracy']:.1f}%{collapse}"
-        case "evaluate":
-            change = f"{figure(s['before'], 'f1')} -> {figure(s, 'f1')}"
-            return f"first-error F1 {change}; a coin flip gets {figure(s, 'f1_coin_flip')}"
-        case "select":
-            by_judge, by_outcome = (figure(s[f"by_{picker}"], "accuracy") for picker in ("judge", "outcome"))
-            return (
-                f"accuracy {s['before']['accuracy']:.2f} -> {by_judge} by the judge, {by_outcome} by outcome"
-            )
-        case "train_policy":
-            before, after, gaming = s["before"], s["after"], f"; gaming: {s['gaming']}" if s["gaming"] else ""
-            steps = f"steps {before['steps']:.1f} -> {after['steps']:.1f}"
-            return f"accuracy {figure(before, 'accuracy')} -> {figure(after, 'accuracy')}; {steps}{gaming}"
-        case _:
-            plain, searched = (figure(s, f"{way}_accuracy") for way in ("plain", "chunk_reset"))
-            return f"accuracy {plain} plain, {searched} with chunk-reset"
+def _sft(s: Mapping[str, Any]) -> str:
+    changes = (
+        f"; {key} {s['before'][key]:.1f} -> {s['after'][key]:.1f}" for key in _COMPARED if "after" in s
+    )
+    return f"{s['steps']:,} steps to a loss of {s['loss']:.3f}{''.join(changes)}"
+
+
+def _label(s: Mapping[str, Any]) -> str:
+    agreement = "" if s["agreement"] is None else f"; {s['agreement']:.1f}% agree with gold steps"
+    return f"{s['train']['examples']:,} training examples{agreement}"
+
+
+def _train_judge(s: Mapping[str, Any]) -> str:
+    collapse = f"; collapsed: {s['collapse']}" if s["collapse"] else ""
+    return (
+        f"step accuracy {s['validation_accuracy_before']:.1f}% -> {s['validation_accuracy']:.1f}%{collapse}"
+    )
+
+
+def _evaluate(s: Mapping[str, Any]) -> str:
+    change = f"{figure(s['before'], 'f1')} -> {figure(s, 'f1')}"
+    return f"first-error F1 {change}; a coin flip gets {figure(s, 'f1_coin_flip')}"
+
+
+def _search(s: Mapping[str, Any]) -> str:
+    return (
+        f"accuracy {figure(s, 'plain_accuracy')} plain, {figure(s, 'chunk_reset_accuracy')} with chunk-reset"
+    )
+
+
+def _select(s: Mapping[str, Any]) -> str:
+    by_judge, by_outcome = (figure(s[f"by_{picker}"], "accuracy") for picker in ("judge", "outcome"))
+    return f"accuracy {s['before']['accuracy']:.2f} -> {by_judge} by the judge, {by_outcome} by outcome"
+
+
+def _train_policy(s: Mapping[str, Any]) -> str:
+    before, after, gaming = s["before"], s["after"], f"; gaming: {s['gaming']}" if s["gaming"] else ""
+    steps = f"steps {before['steps']:.1f} -> {after['steps']:.1f}"
+    return f"accuracy {figure(before, 'accuracy')} -> {figure(after, 'accuracy')}; {steps}{gaming}"
+
+
+HEADLINES: dict[str, Callable[[Mapping[str, Any]], str]] = {
+    "segment": "{solutions:,} solutions of {chunks_per_solution} chunks".format_map,
+    "sft": _sft,
+    "annotate": "pass rate {pass_rate:.1f}%; {chunks:,} chunks from {generated_tokens:,} tokens".format_map,
+    "label": _label,
+    "train_judge": _train_judge,
+    "evaluate": _evaluate,
+    "search": _search,
+    "select": _select,
+    "train_policy": _train_policy,
+}
+"""Each stage's summary in one line."""
+
+
+def test_sets(stage: str, summary: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The summary of a stage that solves test problems, as it would be on each of several test sets alone."""
+    if stage not in ("search", "select", "train_policy"):
+        return
+    parts = {
+        key: value["subsets"]
+        for key, value in summary.items()
+        if isinstance(value, dict) and "subsets" in value
+    }
+    for name in summary.get("subsets") or parts.get("before", ()):
+        own = summary["subsets"][name] if stage == "search" else {key: parts[key][name] for key in parts}
+        yield name, {**summary, **own}
 
 
 def _methods(points: Sequence[Mapping[str, Any]]) -> Iterator[str]:

@@ -11,6 +11,8 @@ class Reading(NamedTuple):
     seconds: float
     tokens: int
     flops: int
+    timeouts: int
+    """Answer checks that ran out of time."""
 
 
 def record(tokens: int, parameters: int, backward: bool = False) -> None:
@@ -18,6 +20,10 @@ def record(tokens: int, parameters: int, backward: bool = False) -> None:
     _counts.update(tokens=tokens, flops=(6 if backward else 2) * parameters * tokens)
 
 
+def record_timeout() -> None:
+    _counts.update(timeouts=1)
+
+
 def read(since: Reading | None = None) -> Reading:
-    seconds, tokens, flops = since or (0, 0, 0)
-    return Reading(time.monotonic() - seconds, _counts["tokens"] - tokens, _counts["flops"] - flops)
+    now = time.monotonic(), *(_counts[name] for name in Reading._fields[1:])
+    return Reading._make(value - start for value, start in zip(now, since or (0, 0, 0, 0), strict=True))

@@ -31,6 +31,7 @@ class Settings(pydantic.BaseModel):
         allow_inf_nan=False,
         coerce_numbers_to_str=True,
         use_attribute_docstrings=True,
+        validate_default=True,
     )
 
     @pydantic.field_validator("*", mode="after")
@@ -53,19 +54,13 @@ class Settings(pydantic.BaseModel):
         return values
 
     def identity(self) -> dict[str, Any]:
-        """The values that decide results.
+        """The values that decide results."""
+        fields = type(self).model_fields
+        return {name: getattr(self, name) for name in fields if SPEED_ONLY not in fields[name].metadata}
 
-        Defaults are left out, so that a key added by a later release doesn't orphan stored work.
-        """
-        values = {}
-        for name, field in type(self).model_fields.items():
-            value = getattr(self, name)
-            if isinstance(value, Settings):
-                if value.identity():
-                    values[name] = value.identity()
-            elif value != field.default and SPEED_ONLY not in field.metadata:
-                values[name] = value
-        return values
+    def changed(self) -> dict[str, Any]:
+        """The values that are not the defaults."""
+        return self.model_dump(exclude_defaults=True)
 
 
 S = TypeVar("S", bound=Settings)

@@ -17,13 +17,17 @@ class Devices:
     """None sizes each sampler for the sequences that it will hold."""
     precision: Precision = "auto"
 
-    def identity(self) -> Precision:
+    def identity(self) -> dict[str, Precision]:
         """The rest changes results by rounding at most."""
-        return self.precision
+        return {"precision": self.precision}
+
+    @property
+    def dtype(self) -> str:
+        return compute_dtype(self.precision, self.mesh)
 
     def load(self, handle: Handle) -> Model:
         """For sampling or scoring: straight into this precision, and so not for training."""
-        return handle.load(self.mesh, compute_dtype(self.precision, self.mesh))
+        return handle.load(self.mesh, self.dtype)
 
     def sampler(self, model: Model, longest: int) -> Sampler:
         """`longest` is the most tokens of a prompt with its reply."""

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from stepwiser_jax.data.solutions import Solution
 from stepwiser_jax.judging.interface import Decoding, Key, Query, Reply, StepJudge
 from stepwiser_jax.judging.judge import judge_steps
-from stepwiser_jax.method.chunks import CLOSE
 from stepwiser_jax.method.paths import PathScore, path_scores
 from stepwiser_jax.method.verdicts import last_box
 from stepwiser_jax.runtime.progress import warn_once
@@ -112,7 +111,7 @@ class Searcher:
 
     def extend(self, drafts: Mapping[Key, Draft]) -> list[Attempt]:
         """Writes a chunk for each."""
-        return self._draw(drafts, replace(self.sampling, stop_text=CLOSE))
+        return self._draw(drafts, replace(self.sampling, stop_text=self.policy.stop_text))
 
     def judge_attempts(self, attempts: Sequence[Attempt]) -> None:
         assert self.judge
@@ -159,7 +158,20 @@ class Searcher:
 
     def _draw(self, drafts: Mapping[Key, Draft], sampling: Sampling) -> list[Attempt]:
         requests = [Request(key, d.prompt + d.tokens, self._room(d)) for key, d in drafts.items()]
-        return list(map(self._attempt, drafts.values(), self.policy.sampler.sample(requests, sampling)))
+        rollouts = {rollout.id: rollout for rollout in self.policy.sampler.sample(requests, sampling)}
+        while more := [
+            Request((*key, len(each.tokens)), drafts[key].prompt + tokens, room)
+            for key, each in rollouts.items()
+            if each.stop == "text"
+            and (room := self._room(drafts[key]) - len(each.tokens))
+            and not self.policy.ends_step(tokens := drafts[key].tokens + each.tokens)
+        ]:
+            for rest in self.policy.sampler.sample(more, sampling):
+                start = rollouts[key := rest.id[:-1]]
+                rollouts[key] = Rollout(
+                    key, start.tokens + rest.tokens, start.logprobs + rest.logprobs, rest.stop
+                )
+        return list(map(self._attempt, drafts.values(), rollouts.values()))
 
     def _attempt(self, draft: Draft, rollout: Rollout) -> Attempt:
         """Cuts the solution as `annotate` does, so text after a closing tag is judged with that chunk."""

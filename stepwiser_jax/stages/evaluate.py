@@ -1,27 +1,33 @@
 """Scores the judge, and the model that it started from, at finding a solution's first error."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from pydantic import NonNegativeFloat, PositiveInt
 
 from stepwiser_jax.data.predictions import from_judgments, save_predictions
 from stepwiser_jax.data.solutions import Item, read_items
-from stepwiser_jax.judging.interface import JudgeConfig
 from stepwiser_jax.judging.judge import SHARD, judge_solutions
 from stepwiser_jax.judging.scoring import score
 from stepwiser_jax.method.chunks import segment
+from stepwiser_jax.model.handles import Trained
 from stepwiser_jax.model.model import Model
 from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.progress import log
 from stepwiser_jax.runtime.settings import Settings
-from stepwiser_jax.stages.context import Context
+from stepwiser_jax.stages import Hashed
+from stepwiser_jax.stages.train_judge import Inputs as Training
 from stepwiser_jax.store.files import Row
 from stepwiser_jax.store.folders import Folder
+from stepwiser_jax.store.runs import lineage
 from stepwiser_jax.tasks.rated import RatedSteps
-from stepwiser_jax.tasks.task import Task, problem_id
+from stepwiser_jax.tasks.task import Problem, Task, problem_id
+
+if TYPE_CHECKING:
+    from stepwiser_jax.workflow import Workflow
 
 PREDICTIONS = "predictions.jsonl"
 
@@ -67,24 +73,53 @@ def trained_on(task: Task) -> set[str]:
     return {problem.id for split in ("train", "validation") for problem in task.splits[split]}
 
 
-def run(
-    config: EvaluateConfig,
-    items: Sequence[Item],
-    asking: JudgeConfig,
-    context: Context,
-    start: Callable[[], Model],
-    trained: Folder,
-    lent: Sequence[Folder],
-    folder: Folder,
-) -> dict[str, Any]:
-    """`lent` hold solutions that came from another run, whose problems may be others than this one's."""
-    seed = seed_of(context.seed, "evaluate")
-    seen = trained_on(context.task) | {
-        problem_id(row["problem"]) for each in lent for row in each.rows("solutions")
-    }
+def inputs(flow: "Workflow") -> "Inputs":
+    c, trained, training = flow.config, flow.folder("train_judge"), flow.inputs["train_judge"]
+    sources = [training.model, *([flow.policy.model] if c.policy_source else [])]
+    others = [each.folder for each in sources if isinstance(each, Trained) and each.folder.finished]
+    lent = [each for other in others for each in lineage(other) if each.stage in ("segment", "label")]
+    return Inputs(
+        c.evaluate,
+        Hashed(load_items(c.evaluate, flow.task), Item.identity),
+        trained,
+        training,
+        flow.problems("train"),
+        flow.problems("validation"),
+        [*lent, training.label] if c.policy_source or c.reuse.judge else [],
+    )
 
-    def evaluate(name: str, model: Model) -> dict[str, Any]:
-        judge = context.judge(model, asking)
+
+@dataclass(frozen=True)
+class Inputs:
+    evaluate: EvaluateConfig
+    items: Hashed[Item]
+    train_judge: Folder
+    training: Training
+    """That folder's inputs."""
+    train: Hashed[Problem]
+    validation: Hashed[Problem]
+    lent: list[Folder]
+    """They hold what the judge or its start learnt from in other runs, whose problems may not be this one's."""
+    code: int = 1
+
+    @property
+    def unused(self) -> set[str]:
+        greedy = ["evaluate.temperature"] * self.training.judge.one_pass
+        return {"training", "evaluate.data", "evaluate.items", *greedy}
+
+    def run(self, folder: Folder) -> dict[str, Any]:
+        seen = {problem.id for problem in (*self.train, *self.validation)}
+        seen |= {problem_id(row["problem"]) for each in self.lent for row in each.rows("solutions")}
+        devices = self.training.devices
+        before = self._predict(self.training.untrained(devices.dtype), "before", folder)
+        after = self._predict(devices.load(Trained(self.train_judge)), "after", folder)
+        hosts.on_first(lambda: save_predictions(folder.path / PREDICTIONS, self.items, after))
+        untrained, trained = (score(self.items, from_judgments(rows), seen) for rows in (before, after))
+        return {"f1_before": untrained["f1"], **trained, "before": untrained}
+
+    def _predict(self, model: Model, name: str, folder: Folder) -> list[Row]:
+        config, items, judge = self.evaluate, self.items, self.training.serve(model)
+        seed = seed_of(self.training.seed, "evaluate")
 
         def predict(shard: list[Item]) -> list[Row]:
             judgments = judge_solutions(judge, shard, seed, config.temperature, True, config.votes)
@@ -94,26 +129,10 @@ def run(
         if name == "after" and hosts.index() == 0:
             # Chosen by its label alone, and judged as the `judge` command would.
             shown = next((item for item in items if 0 < item.label < len(item.steps) - 1), items[0])
-            truth = {"problem": shown.problem, "chunks": shown.steps, "label": shown.label}
-            folder.write(
-                "items",
-                [
-                    {
-                        "id": i.id,
-                        "subset": i.subset,
-                        "problem": i.problem,
-                        "chunks": i.steps,
-                        "label": i.label,
-                    }
-                    for i in items
-                ],
-            )
-            folder.write("example", [{**judge_solutions(judge, [shown])[0], **truth}])
-        rows = list(folder.rows(name))
-        if name == "after":
-            hosts.on_first(lambda: save_predictions(folder.path / PREDICTIONS, items, rows))
-        return score(items, from_judgments(rows), seen)
+            folder.write("items", [{"id": each.id, "subset": each.subset, **_truth(each)} for each in items])
+            folder.write("example", [{**judge_solutions(judge, [shown])[0], **_truth(shown)}])
+        return list(folder.rows(name))
 
-    before = evaluate("before", start())
-    after = evaluate("after", context.load(trained.path / "best"))
-    return {"f1_before": before["f1"], **after, "before": before}
+
+def _truth(item: Item) -> Row:
+    return {"problem": item.problem, "chunks": item.steps, "label": item.label}

@@ -2,26 +2,34 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from stepwiser_jax.data.solutions import Solution
 from stepwiser_jax.judging.interface import StepJudge
 from stepwiser_jax.judging.judge import SHARD, judge_solutions
+from stepwiser_jax.judging.loading import find_judge, load_judge
 from stepwiser_jax.method.labels import Rule, RuleName, agreements, balance
 from stepwiser_jax.method.metrics import percent
 from stepwiser_jax.method.sequential import Labeller
+from stepwiser_jax.model.handles import Handle
 from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.settings import Settings
+from stepwiser_jax.sampling.devices import Devices
+from stepwiser_jax.stages import Hashed
 from stepwiser_jax.stages.annotate import SPLITS, q_of
 from stepwiser_jax.store.files import Row
 from stepwiser_jax.store.folders import Folder
 from stepwiser_jax.tasks.rated import RatedSteps
-from stepwiser_jax.tasks.task import Split, Task
+from stepwiser_jax.tasks.task import Problem, Split, Task
+
+if TYPE_CHECKING:
+    from stepwiser_jax.workflow import Workflow
 
 _RATED_SHARD = 20_000
 
@@ -51,22 +59,73 @@ class LabelConfig(Settings):
     flip: bool = False
     """A control: give the judge the opposite of every label."""
 
+    @property
+    def control(self) -> bool:
+        return self.flip or self.gold
+
     def labeller(self) -> Labeller:
         return Labeller(Rule(self.rule, self.gamma, self.alpha, self.n), self.stop_at_negative)
 
 
-def run(
-    config: LabelConfig, seed: int, shards: Shards, second: Callable[[], StepJudge] | None, folder: Folder
-) -> dict[str, Any]:
-    def write() -> None:
-        for name, rows in shards:
-            if rows:
-                folder.write(f"solutions-{name}", rows)
+def inputs(flow: "Workflow") -> "Inputs":
+    c, task, second = flow.config, flow.task, flow.config.label.second_judge
+    rated = isinstance(task, RatedSteps)
+    return Inputs(
+        c.label,
+        None if rated else flow.folder("annotate"),
+        task,
+        flow.problems("train"),
+        flow.problems("validation"),
+        find_judge(second) if second else None,
+        flow.devices,
+        c.seed,
+    )
 
-    hosts.on_first(write)
-    if second:
-        _consult(second(), folder)
-    return hosts.on_first(lambda: _choose(config, seed, folder))
+
+@dataclass(frozen=True)
+class Inputs:
+    label: LabelConfig
+    annotate: Folder | None
+    """None if the task's steps come labelled."""
+    task: Task
+    train: Hashed[Problem]
+    validation: Hashed[Problem]
+    judge: Handle | None
+    devices: Devices
+    seed: int
+    code: int = 1
+
+    @property
+    def unused(self) -> set[str]:
+        # The second judge stands for its path, and its card has its precision.
+        unused = {"devices", "label.second_judge"}
+        used = (
+            ()
+            if self.label.gold
+            else self.label.labeller().identity()
+            if self.annotate
+            else ["stop_at_negative"]
+        )
+        unused |= {
+            f"label.{key}" for key in ("rule", "gamma", "alpha", "n", "stop_at_negative") if key not in used
+        }
+        if self.annotate:
+            unused |= {"train", "validation", *["task"] * (type(self.task).first_error is Task.first_error)}
+        return unused
+
+    def run(self, folder: Folder) -> dict[str, Any]:
+        def write() -> None:
+            rated = isinstance(task := self.task, RatedSteps) and from_task(self.label, task)
+            for name, rows in (
+                from_annotations(self.label, task, self.annotate) if self.annotate else rated or ()
+            ):
+                if rows:
+                    folder.write(f"solutions-{name}", rows)
+
+        hosts.on_first(write)
+        if self.judge:
+            _consult(load_judge(self.judge, self.devices), folder)
+        return hosts.on_first(lambda: _choose(self.label, self.seed, folder))
 
 
 def from_annotations(config: LabelConfig, task: Task, annotated: Folder) -> Shards:
@@ -78,7 +137,7 @@ def from_annotations(config: LabelConfig, task: Task, annotated: Folder) -> Shar
 def _label(config: LabelConfig, task: Task, row: Row, solution: Row) -> Row:
     q, chunks = q_of(row, solution), solution["chunks"]
     labels, error = config.labeller().labels(q), task.first_error(row["problem"], chunks)
-    found = {
+    labelled = {
         "id": row["id"],
         "index": solution["index"],
         "problem": row["problem"],
@@ -90,12 +149,12 @@ def _label(config: LabelConfig, task: Task, row: Row, solution: Row) -> Row:
         "first_error": error,
     }
     if not config.gold:
-        return found
+        return labelled
     if error is None:
         raise UserError("label.gold needs a task that knows each solution's first error")
     gold = [True] * len(chunks) if error < 0 else [True] * error + [False]
     neutral = task.neutral_steps(row["problem"], chunks)
-    return found | {"labels": gold, "neutral": neutral, "confidence": [1.0] * len(gold)}
+    return labelled | {"labels": gold, "neutral": neutral, "confidence": [1.0] * len(gold)}
 
 
 def from_task(config: LabelConfig, task: RatedSteps) -> Shards:
@@ -157,7 +216,7 @@ def _choose_examples(config: LabelConfig, split: Split, seed: int, folder: Folde
     for number, row in enumerate(folder.rows(f"solutions-{split}")):
         verdicts = next(opinions)["verdicts"] if filtered and config.second_judge else None
         for step, label in ((step, label) for step, label in enumerate(row["labels"]) if label is not None):
-            counts.update(labels=1, positive=label, neutral=step in row.get("neutral", ()))
+            counts.update(labels=1, positive=label, neutral=step in row["neutral"])
             if filtered and row["confidence"][step] < config.min_confidence:
                 counts["unsure"] += 1
             elif verdicts and verdicts[step] not in (("positive", "neutral") if label else ("negative",)):

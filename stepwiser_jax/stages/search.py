@@ -1,25 +1,33 @@
 """Solves test problems by each search method, and compares their accuracy and tokens."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import fmean
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from stepwiser_jax.judging.interface import StepJudge
+from stepwiser_jax.judging.loading import load_judge
 from stepwiser_jax.method.metrics import percent, rate
 from stepwiser_jax.method.paths import PathScore
+from stepwiser_jax.model.handles import Handle
 from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.settings import Settings
+from stepwiser_jax.sampling.devices import Devices
 from stepwiser_jax.sampling.requests import Sampling
 from stepwiser_jax.search.drafts import Found, Searcher
+from stepwiser_jax.search.measurement import by_subset
 from stepwiser_jax.search.methods import BRANCHES, Method, Way, search
-from stepwiser_jax.stages.context import Context
+from stepwiser_jax.search.policy import PolicyHandle
+from stepwiser_jax.stages import Checker, Hashed
 from stepwiser_jax.store.files import Row
 from stepwiser_jax.store.folders import Folder
 from stepwiser_jax.tasks.task import Problem
+
+if TYPE_CHECKING:
+    from stepwiser_jax.workflow import Workflow
 
 _SHARD = 256
 _TOKENS = ("accepted", "rejected", "judge", "total")
@@ -60,48 +68,84 @@ class SearchConfig(Settings):
         return list(dict.fromkeys([Way("plain"), Way("chunk_reset", self.attempts), *asked]))
 
 
-def run(
-    config: SearchConfig, context: Context, judge: Callable[[], StepJudge], tuned: Folder, folder: Folder
-) -> dict[str, Any]:
-    policy, ways = context.policy(context.load(tuned.path / "latest")), config.ways()
-    sampling = Sampling(seed_of(context.seed, "search"), config.temperature, config.top_k, config.top_p)
-    searcher = Searcher(policy, judge(), context.task, sampling, config.max_tokens, config.judge_temperature)
+def inputs(flow: "Workflow") -> "Inputs":
+    c = flow.config
+    return Inputs(
+        c.search, flow.policy, flow.judge, flow.checker, flow.problems("test"), flow.devices, c.seed
+    )
 
-    def solve(problems: list[Problem]) -> list[Row]:
-        searcher.forget()
-        found = search(searcher, list(map(searcher.start, problems)), ways, config.branches)
-        statuses = {way: searcher.grade([each.draft for each in found[way]]) for way in ways}
 
-        def outcome(way: Way, at: int) -> Row:
-            tokens = found[way][at].draft.tokens
-            return {"text": policy.text(tokens), "tokens": len(tokens), "status": statuses[way][at]}
+@dataclass(frozen=True)
+class Inputs:
+    search: SearchConfig
+    policy: PolicyHandle
+    judge: Handle
+    checker: Checker
+    test: Hashed[Problem]
+    devices: Devices
+    seed: int
+    code: int = 1
 
-        return [
-            {
-                "id": problem.id,
-                "problem": problem.text,
-                "plain": outcome(ways[0], at),
-                "chunk_reset": outcome(ways[1], at),
-                "attempts": _attempts(found[ways[1]][at]),
-                "methods": [
-                    {
-                        **way._asdict(),
-                        "status": statuses[way][at],
-                        "answer": found[way][at].draft.answer,
-                        **found[way][at].tokens,
-                    }
-                    for way in ways
-                ],
-            }
-            for at, problem in enumerate(problems)
-        ]
+    @property
+    def unused(self) -> set[str]:
+        methods, sampled = set(self.search.methods), self.search.temperature
+        used = {
+            "sizes": methods - {"plain"},
+            "branches": "beam" in methods,
+            "path_score": methods & {"beam", "weighted_vote"},
+            "top_k": sampled,
+            "top_p": sampled,
+        }
+        return {f"search.{key}" for key in used if not used[key]}
 
-    chosen = context.task.splits["test"][: config.problems]
-    if not (problems := [problem for problem in chosen if policy.fits(problem.text)]):
-        raise UserError("every test problem fills the model's context")
-    folder.fill("solutions", problems, _SHARD, solve)
-    counts = {"problems": len(problems), "too_long": len(chosen) - len(problems)}
-    return counts | hosts.on_first(lambda: _summarise(folder))
+    def run(self, folder: Folder) -> dict[str, Any]:
+        config, ways = self.search, self.search.ways()
+        policy, judge = (
+            self.policy.load(self.devices, config.max_tokens),
+            load_judge(self.judge, self.devices),
+        )
+        sampling = Sampling(seed_of(self.seed, "search"), config.temperature, config.top_k, config.top_p)
+        searcher = Searcher(
+            policy, judge, self.checker.task, sampling, config.max_tokens, config.judge_temperature
+        )
+
+        def solve(problems: list[Problem]) -> list[Row]:
+            searcher.forget()
+            found = search(searcher, list(map(searcher.start, problems)), ways, config.branches)
+            statuses = {way: searcher.grade([each.draft for each in found[way]]) for way in ways}
+
+            def outcome(way: Way, at: int) -> Row:
+                tokens = found[way][at].draft.tokens
+                return {"text": policy.text(tokens), "tokens": len(tokens), "status": statuses[way][at]}
+
+            return [
+                {
+                    "id": problem.id,
+                    "problem": problem.text,
+                    "plain": outcome(ways[0], at),
+                    "chunk_reset": outcome(ways[1], at),
+                    "attempts": _attempts(found[ways[1]][at]),
+                    "methods": [
+                        {
+                            **way._asdict(),
+                            "status": statuses[way][at],
+                            "answer": found[way][at].draft.answer,
+                            **found[way][at].tokens,
+                        }
+                        for way in ways
+                    ],
+                }
+                for at, problem in enumerate(problems)
+            ]
+
+        chosen = self.test[: config.problems]
+        if not (problems := [problem for problem in chosen if policy.fits(problem.text)]):
+            raise UserError("every test problem fills the model's context")
+        folder.fill("solutions", problems, _SHARD, solve)
+        counts = {"too_long": len(chosen) - len(problems)}
+        return counts | hosts.on_first(
+            lambda: by_subset(problems, list(folder.rows("solutions")), _summarise)
+        )
 
 
 def _attempts(found: Found) -> list[Row]:
@@ -131,8 +175,7 @@ def _point(results: tuple[Row, ...]) -> dict[str, Any]:
     }
 
 
-def _summarise(folder: Folder) -> dict[str, Any]:
-    rows = list(folder.rows("solutions"))
+def _summarise(rows: Sequence[Row]) -> dict[str, Any]:
     attempts = [attempt for row in rows for attempt in row["attempts"]]
     kept = [attempt for attempt in attempts if attempt["kept"] and attempt["text"]]
     plain, searched = ([row[way]["status"] == "correct" for row in rows] for way in ("plain", "chunk_reset"))
@@ -143,6 +186,7 @@ def _summarise(folder: Folder) -> dict[str, Any]:
         "judge": sum(attempt["judge_tokens"] for attempt in attempts) / len(rows),
     }
     return {
+        "problems": len(rows),
         **rate("plain_accuracy", plain),
         **rate("chunk_reset_accuracy", searched),
         **rate("gain", [after - before for before, after in zip(plain, searched, strict=True)]),
@@ -152,6 +196,5 @@ def _summarise(folder: Folder) -> dict[str, Any]:
         },
         "flagged_chunks": percent(sum(not attempt["accepted"] for attempt in kept), len(kept)),
         "unjudged_chunks": percent(sum(attempt["analysis"] is None for attempt in kept), len(kept)),
-        # A shard from before there were other methods has no such column.
-        "methods": list(map(_point, zip(*(row.get("methods", ()) for row in rows), strict=False))),
+        "methods": list(map(_point, zip(*(row["methods"] for row in rows), strict=True))),
     }

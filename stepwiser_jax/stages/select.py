@@ -3,30 +3,34 @@
 The baseline takes each problem's first correct response, so both train on as many solutions to the same problems.
 """
 
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from stepwiser_jax.data.solutions import Solution
-from stepwiser_jax.judging.interface import StepJudge
 from stepwiser_jax.judging.judge import best_first, judge_in_shards, ranking_score
+from stepwiser_jax.judging.loading import load_judge
 from stepwiser_jax.method.paths import PathScore
 from stepwiser_jax.method.prompts import policy_prompt
+from stepwiser_jax.model.handles import Handle, Trained
 from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.progress import log
+from stepwiser_jax.sampling.devices import Devices
 from stepwiser_jax.sampling.requests import Sampling
-from stepwiser_jax.search.policy import Policy
-from stepwiser_jax.stages import sft
-from stepwiser_jax.stages.context import Context
-from stepwiser_jax.stages.rollouts import respond
-from stepwiser_jax.stages.trial import TrialConfig, gain
+from stepwiser_jax.search.measurement import MeasurementConfig
+from stepwiser_jax.search.policy import PolicyHandle
+from stepwiser_jax.search.responses import respond
+from stepwiser_jax.stages import Checker, Hashed, sft
 from stepwiser_jax.store.files import Row, write_lines
 from stepwiser_jax.store.folders import Folder
 from stepwiser_jax.tasks.task import Problem
 from stepwiser_jax.training.packing import Example
+
+if TYPE_CHECKING:
+    from stepwiser_jax.workflow import Workflow
 
 _SHARD = 64
 _PICKERS = ("judge", "outcome")
@@ -43,80 +47,104 @@ class SelectConfig(sft.SftConfig):
     """Of a response."""
     path_score: PathScore = "mean"
     """What a problem's correct responses are ranked by."""
-    test: TrialConfig = TrialConfig()
+    test: MeasurementConfig = MeasurementConfig()
 
 
-def run(
-    config: SelectConfig, context: Context, judge: Callable[[], StepJudge], tuned: Folder, folder: Folder
-) -> dict[str, Any]:
-    start, trial = tuned.path / "latest", config.test.trial(context, config.max_tokens)
-    _choose(config, context, context.policy(context.load(start)), judge(), folder)
-    if not (rows := list(folder.rows("chosen"))):
-        raise UserError("the policy solved none of the problems; raise select.problems or select.responses")
-    if unjudged := sum(row["unjudged"] for row in rows):
-        log.warning(f"{unjudged} correct responses are too long for the judge, and rank last")
-    summary = {
-        "solutions": len(rows),
-        "chosen_alike": sum(row["judge"]["tokens"] == row["outcome"]["tokens"] for row in rows),
-        "unjudged": unjudged,
-        "before": trial.run(context.policy(context.load(start)), folder, "before"),
-    }
-    hosts.on_first(lambda: _write_chats(context, rows, folder))
-    for picker, home in zip(_PICKERS, (folder, folder.part("outcome")), strict=True):
-        examples = [Example(row["prompt"], row[picker]["tokens"]) for row in rows]
-        training = sft.tune(config, context, context.load(start), examples, home)
-        figures = trial.run(context.policy(context.load(home.path / "latest")), folder, f"by_{picker}")
-        summary[f"by_{picker}"] = figures | {"training": training}
-    return summary | {"gain": gain(folder, "by_judge", "by_outcome")}
+def inputs(flow: "Workflow") -> "Inputs":
+    c, train, test = flow.config, flow.problems("train"), flow.problems("test")
+    return Inputs(c.select, flow.policy, flow.judge, flow.checker, train, test, flow.devices, c.seed)
 
 
-def _choose(config: SelectConfig, context: Context, policy: Policy, judge: StepJudge, folder: Folder) -> None:
-    """Stores a row for each problem that has a correct response."""
-    sampling = Sampling(seed_of(context.seed, "select"), config.temperature)
+@dataclass(frozen=True)
+class Inputs:
+    select: SelectConfig
+    policy: PolicyHandle
+    judge: Handle
+    checker: Checker
+    train: Hashed[Problem]
+    test: Hashed[Problem]
+    devices: Devices
+    seed: int
+    code: int = 1
 
-    def choose(problems: list[Problem]) -> list[Row]:
-        rows = respond(policy, context.task, problems, config.responses, config.max_tokens, sampling)
-        correct = [
-            dict.fromkeys(tuple(r["tokens"]) for r in row["responses"] if r["status"] == "correct")
-            for row in rows
-        ]
-        solutions = [
-            Solution(row["id"], row["problem"], [chunk.text for chunk in policy.chunks(tokens)])
-            for row, responses in zip(rows, correct, strict=True)
-            for tokens in responses
-        ]
-        judgments, chosen = judge_in_shards(judge, solutions), []
-        for row, responses in zip(rows, correct, strict=True):
-            scored: list[Row] = [
-                {
-                    "tokens": tokens,
-                    "text": policy.sampler.tokenizer.decode(tokens),
-                    "score": ranking_score(judgment, config.path_score),
-                }
-                for tokens, judgment in zip(responses, judgments, strict=False)
+    def run(self, folder: Folder) -> dict[str, Any]:
+        config, devices = self.select, self.devices
+        test = config.test.measurement(self.checker.task, self.test, self.seed, config.max_tokens)
+        self._choose(folder)
+        if not (rows := list(folder.rows("chosen"))):
+            raise UserError(
+                "the policy solved none of the problems; raise select.problems or select.responses"
+            )
+        if unjudged := sum(row["unjudged"] for row in rows):
+            log.warning(f"{unjudged} correct responses are too long for the judge, and rank last")
+        summary = {
+            "solutions": len(rows),
+            "chosen_alike": sum(row["judge"]["tokens"] == row["outcome"]["tokens"] for row in rows),
+            "unjudged": unjudged,
+            "before": test.run(self.policy.load(devices, config.max_tokens), folder, "before"),
+        }
+        hosts.on_first(lambda: self._write_chats(rows, folder))
+        for picker, home in zip(_PICKERS, (folder, folder.part("outcome")), strict=True):
+            examples = [Example(row["prompt"], row[picker]["tokens"]) for row in rows]
+            training = sft.tune(
+                config, devices, self.seed, self.policy.model.load(devices.mesh), examples, home
+            )
+            tuned = replace(self.policy, model=Trained(home))
+            figures = test.run(tuned.load(devices, config.max_tokens), folder, f"by_{picker}")
+            summary[f"by_{picker}"] = figures | {"training": training}
+        return summary | {"gain": test.gain(folder, "by_judge", "by_outcome")}
+
+    def _choose(self, folder: Folder) -> None:
+        """Stores a row for each problem that has a correct response."""
+        config, judge = self.select, load_judge(self.judge, self.devices)
+        policy = self.policy.load(self.devices, config.max_tokens)
+        sampling = Sampling(seed_of(self.seed, "select"), config.temperature)
+
+        def choose(problems: list[Problem]) -> list[Row]:
+            rows = respond(policy, self.checker.task, problems, config.responses, config.max_tokens, sampling)
+            correct = [
+                dict.fromkeys(tuple(r["tokens"]) for r in row["responses"] if r["status"] == "correct")
+                for row in rows
             ]
-            if scored:
-                best = min(scored, key=lambda each: best_first(each["score"]))
-                counts = {"correct": len(scored), "unjudged": sum(each["score"] is None for each in scored)}
-                posed = {name: row[name] for name in ("id", "problem", "answer", "prompt")}
-                chosen.append({**posed, **counts, "judge": best, "outcome": scored[0]})
-        return chosen
+            solutions = [
+                Solution(row["id"], row["problem"], [chunk.text for chunk in policy.chunks(tokens)])
+                for row, responses in zip(rows, correct, strict=True)
+                for tokens in responses
+            ]
+            judgments, chosen = judge_in_shards(judge, solutions), []
+            for row, responses in zip(rows, correct, strict=True):
+                scored: list[Row] = [
+                    {
+                        "tokens": tokens,
+                        "text": policy.sampler.tokenizer.decode(tokens),
+                        "score": ranking_score(judgment, config.path_score),
+                    }
+                    for tokens, judgment in zip(responses, judgments, strict=False)
+                ]
+                if scored:
+                    best = min(scored, key=lambda each: best_first(each["score"]))
+                    counts = {
+                        "correct": len(scored),
+                        "unjudged": sum(each["score"] is None for each in scored),
+                    }
+                    problem = {name: row[name] for name in ("id", "problem", "answer", "prompt")}
+                    chosen.append({**problem, **counts, "judge": best, "outcome": scored[0]})
+            return chosen
 
-    folder.fill("chosen", context.task.splits["train"][: config.problems], _SHARD, choose)
+        folder.fill("chosen", self.train[: config.problems], _SHARD, choose)
 
-
-def _write_chats(context: Context, rows: list[Row], folder: Folder) -> None:
-    for picker in _PICKERS:
-        chats = (
-            {
-                "messages": [
-                    {"role": "user", "content": policy_prompt(context.prompts.policy, row["problem"])},
-                    {"role": "assistant", "content": row[picker]["text"]},
-                ],
-                "id": row["id"],
-                "answer": row["answer"],
-                "score": row[picker]["score"],
-            }
-            for row in rows
-        )
-        write_lines(folder.path / f"by_{picker}.jsonl", chats)
+    def _write_chats(self, rows: list[Row], folder: Folder) -> None:
+        for picker in _PICKERS:
+            chats = (
+                {
+                    "messages": [
+                        {"role": "user", "content": policy_prompt(self.policy.prompt, row["problem"])},
+                        {"role": "assistant", "content": row[picker]["text"]},
+                    ],
+                    "id": row["id"],
+                    "answer": row["answer"],
+                    "score": row[picker]["score"],
+                }
+                for row in rows
+            )
+            write_lines(folder.path / f"by_{picker}.jsonl", chats)

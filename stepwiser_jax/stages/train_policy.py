@@ -1,33 +1,39 @@
 """GRPO on the policy, from the outcome, from the judge's reward for each chunk, or from both."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import grain
 import numpy as np
 import pydantic
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from stepwiser_jax.judging.interface import StepJudge
+from stepwiser_jax.judging.loading import load_judge
 from stepwiser_jax.method.credit import Rewarded, gaming, step_advantages
 from stepwiser_jax.model.architecture import Weights
+from stepwiser_jax.model.handles import Handle
 from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.progress import log
+from stepwiser_jax.sampling.devices import Devices
 from stepwiser_jax.sampling.requests import Sampling
 from stepwiser_jax.search.drafts import Draft, Searcher
-from stepwiser_jax.stages.context import Context
-from stepwiser_jax.stages.trial import TrialConfig, gain, means, qualities
+from stepwiser_jax.search.measurement import MeasurementConfig, means, qualities
+from stepwiser_jax.search.policy import PolicyHandle
+from stepwiser_jax.stages import Checker, Hashed
 from stepwiser_jax.store.folders import Folder
-from stepwiser_jax.tasks.task import Status
+from stepwiser_jax.tasks.task import Problem, Status
 from stepwiser_jax.training.grpo import GrpoConfig, grpo_step
 from stepwiser_jax.training.logs import Metrics
 from stepwiser_jax.training.loop import epochs, train
 from stepwiser_jax.training.packing import Example
 from stepwiser_jax.training.trainer import Trainer
+
+if TYPE_CHECKING:
+    from stepwiser_jax.workflow import Workflow
 
 
 class TrainPolicyConfig(GrpoConfig):
@@ -43,7 +49,7 @@ class TrainPolicyConfig(GrpoConfig):
     """Longer problems are skipped and counted."""
     max_tokens: PositiveInt = 3072
     """Of a response."""
-    test: TrialConfig = TrialConfig()
+    test: MeasurementConfig = MeasurementConfig()
 
     @pydantic.model_validator(mode="after")
     def _has_a_reward(self) -> Self:
@@ -55,41 +61,62 @@ class TrainPolicyConfig(GrpoConfig):
         return max(self.length or 0, min(self.max_prompt_tokens + self.max_tokens, context))
 
 
-def run(
-    config: TrainPolicyConfig, context: Context, judge: Callable[[], StepJudge], tuned: Folder, folder: Folder
-) -> dict[str, Any]:
-    guide, model = judge() if config.step_weight else None, context.load(tuned.path / "latest")
-    policy, trial = context.policy(model), config.test.trial(context, config.max_tokens)
-    before, seed = trial.run(policy, folder, "before"), seed_of(context.seed, "train_policy")
-    searcher = Searcher(policy, guide, context.task, Sampling(seed, config.temperature), config.max_tokens)
-    longest = min(config.max_prompt_tokens, model.arch.context - 1)
-    posed = list(map(searcher.start, context.task.splits["train"][: config.steps * config.batch]))
-    if not (starts := [start for start in posed if len(start.prompt) <= longest]):
-        raise UserError(f"every problem has over {longest} tokens; raise train_policy.max_prompt_tokens")
-    if skipped := len(posed) - len(starts):
-        log.warning(f"train_policy skips {skipped} problems whose prompts have over {longest} tokens")
+def inputs(flow: "Workflow") -> "Inputs":
+    c, train, test = flow.config, flow.problems("train"), flow.problems("test")
+    judge = flow.judge if c.train_policy.step_weight else None
+    return Inputs(c.train_policy, flow.policy, judge, flow.checker, train, test, flow.devices, c.seed)
 
-    reference = config.reference(model.weights)
-    trainer = Trainer(
-        model, context.mesh, config, config.clipped_loss(), config.updates, context.precision, seed
-    )
-    history = train(
-        trainer,
-        epochs(grain.MapDataset.source(starts), config.batch, config.steps, seed, config.mini_batch),
-        config.steps,
-        PolicyStep(config, searcher, trainer, reference),
-        folder,
-    )
-    policy.sampler.set_weights(trainer.weights)
-    return {
-        "steps": config.steps,
-        "rollouts": config.steps * config.batch * config.group,
-        "skipped_problems": skipped,
-        "before": before,
-        "after": trial.run(policy, folder, "after"),
-        "gain": gain(folder, "after", "before"),
-        "gaming": gaming(history),
-    }
+
+@dataclass(frozen=True)
+class Inputs:
+    train_policy: TrainPolicyConfig
+    policy: PolicyHandle
+    judge: Handle | None
+    checker: Checker
+    train: Hashed[Problem]
+    test: Hashed[Problem]
+    devices: Devices
+    seed: int
+    code: int = 1
+
+    def run(self, folder: Folder) -> dict[str, Any]:
+        config, devices, task = self.train_policy, self.devices, self.checker.task
+        guide, model = (
+            load_judge(self.judge, devices) if self.judge else None,
+            self.policy.model.load(devices.mesh),
+        )
+        policy = self.policy.serve(model, devices, config.max_tokens)
+        test = config.test.measurement(task, self.test, self.seed, config.max_tokens)
+        before, seed = test.run(policy, folder, "before"), seed_of(self.seed, "train_policy")
+        searcher = Searcher(policy, guide, task, Sampling(seed, config.temperature), config.max_tokens)
+        longest = min(config.max_prompt_tokens, model.arch.context - 1)
+        problems = list(map(searcher.start, self.train[: config.steps * config.batch]))
+        if not (starts := [start for start in problems if len(start.prompt) <= longest]):
+            raise UserError(f"every problem has over {longest} tokens; raise train_policy.max_prompt_tokens")
+        if skipped := len(problems) - len(starts):
+            log.warning(f"train_policy skips {skipped} problems whose prompts have over {longest} tokens")
+
+        reference = config.reference(model.weights)
+        trainer = Trainer(
+            model, devices.mesh, config, config.clipped_loss(), config.updates, devices.precision, seed
+        )
+        history = train(
+            trainer,
+            epochs(grain.MapDataset.source(starts), config.batch, config.steps, seed, config.mini_batch),
+            config.steps,
+            PolicyStep(config, searcher, trainer, reference),
+            folder,
+        )
+        policy.sampler.set_weights(trainer.weights)
+        return {
+            "steps": config.steps,
+            "rollouts": config.steps * config.batch * config.group,
+            "skipped_problems": skipped,
+            "before": before,
+            "after": test.run(policy, folder, "after"),
+            "gain": test.gain(folder, "after", "before"),
+            "gaming": gaming(history),
+        }
 
 
 @dataclass

@@ -10,7 +10,7 @@ from etils import epath
 
 from stepwiser_jax.runtime.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Row = dict[str, Any]
 
@@ -67,6 +67,8 @@ def read_record(path: epath.Path) -> dict[str, Any]:
         version = values.pop("version")
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is missing, damaged or not written by stepwiser ({error!r})") from None
-    if version != FORMAT_VERSION:
-        raise UserError(f"{path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade.")
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise UserError(
+            f"{path} has format version {version}; this release reads up to {FORMAT_VERSION}. Upgrade."
+        )
     return values

@@ -1,11 +1,15 @@
-"""The run directory: a folder per stage and fingerprint, holding committed Parquet shards."""
+"""Where a stage keeps the work done for one set of inputs: committed Parquet shards, checkpoints and a record."""
 
 import copy
 import io
+import itertools
+import os
 import time
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import fsspec
 import grain
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,33 +19,64 @@ from stepwiser_jax.runtime import hosts, meter
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import fingerprint
 from stepwiser_jax.runtime.progress import progress
-from stepwiser_jax.runtime.settings import Settings
 from stepwiser_jax.store.files import Row, read_record, write_bytes, write_record
+from stepwiser_jax.store.inputs import as_record, differences, with_any
+from stepwiser_jax.store.upgrade import Present, missing_rows, samples_record, upgrade_stage
 
 VISIBLE_SECONDS = 120
+CHECKPOINTS = {"sft": "latest", "train_judge": "best", "select": "latest", "train_policy": "latest"}
+"""Where each stage that trains leaves its model."""
+JUDGE_CARD = "judge.json"
 
 T = TypeVar("T")
 
 
 class Folder:
-    """Where a stage keeps the work done for one set of settings and inputs.
+    """Its name is opaque: a folder is found by comparing the inputs in its record with those that are wanted."""
 
-    `inputs` are what the results depend on: settings, earlier stages' folders and JSON values.
-    """
-
-    def __init__(self, run_dir: epath.Path, stage: str, **inputs: Any) -> None:
-        self.stage = stage
-        self.needs = [value for value in inputs.values() if isinstance(value, Folder)]
-        self.inputs: dict[str, Any] = {
-            name: value.identity() if isinstance(value, Settings | Folder) else value
-            for name, value in inputs.items()
-        }
-        self.path = run_dir / stage / fingerprint(self.inputs)
-        self._record = self.path / "stage.json"
+    def __init__(
+        self, path: epath.Path, record: dict[str, Any] | None = None, stage: str | None = None
+    ) -> None:
+        self.path, self.stage = path, stage or path.parent.name
+        self.record = record or {"inputs": {}, "attempt": 0}
+        self._record_path = path / "stage.json"
         self._started: meter.Reading | None = None
 
+    @classmethod
+    def open(cls, path: epath.Path, present: Present | None = None) -> "Folder | None":
+        """None if no stage has started there."""
+        # A judge's folder may have been copied out of its run.
+        stage = "train_judge" if (path / JUDGE_CARD).exists() else path.parent.name
+        if (path / "stage.json").exists():
+            return cls(path, upgrade_stage(path, stage, read_record(path / "stage.json"), present), stage)
+        return cls(path, record) if stage == "samples" and (record := samples_record(path, present)) else None
+
+    @classmethod
+    def new(cls, run_dir: epath.Path, stage: str, inputs: dict[str, Any], attempt: int = 0) -> "Folder":
+        return cls(run_dir / stage / fingerprint(inputs, attempt), {"inputs": inputs, "attempt": attempt})
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        return self.record["inputs"]
+
+    @property
+    def upgraded(self) -> bool:
+        """Whether it was stored in format 1, and its record has not been written since."""
+        stored = read_record(self._record_path) if self.started else {}
+        return "version_1" in self.record and "attempt" not in stored
+
     def identity(self) -> str:
-        return f"{self.stage}/{self.path.name}"
+        in_run = self.path.parent.name == self.stage
+        return (
+            f"{self.stage}/{self.path.name if in_run else fingerprint(self.inputs, self.record['attempt'])}"
+        )
+
+    def serves(self, inputs: dict[str, Any]) -> bool:
+        return not any(differences(self.inputs, inputs))
+
+    @property
+    def started(self) -> bool:
+        return self._record_path.exists()
 
     @property
     def finished(self) -> bool:
@@ -51,31 +86,73 @@ class Folder:
     def summary(self) -> dict[str, Any]:
         return read_record(self.path / "done.json")["summary"]
 
+    @property
+    def checkpoint(self) -> epath.Path:
+        return self.path / CHECKPOINTS[self.stage]
+
+    def damage(self) -> list[str]:
+        """The files of a finished stage that are gone, or have changed in size."""
+        try:
+            done = read_record(self.path / "done.json")
+        except UserError:
+            return ["done.json"] * self.finished
+        if "files" not in done:
+            return missing_rows(self.path, self.stage, self.record["version_1"], done["summary"])
+        sizes = self._results()
+        return [name for name, size in done["files"].items() if sizes.get(name) != size]
+
+    def reopen(self, damage: Sequence[str]) -> None:
+        """Makes a finished stage unfinished, without its damaged shards."""
+        self.discard([name.rpartition(".")[0] for name in damage if name.endswith((".json", ".parquet"))])
+        (self.path / "done.json").unlink(missing_ok=True)
+
     def run(self, work: Callable[[], dict[str, Any]]) -> None:
         """Does the stage's `work` on all hosts, and commits the first host's summary."""
-        earlier = hosts.on_first(lambda: read_record(self._record) if self._record.exists() else {})
-        self._started, self._earlier = meter.read(), earlier
+        self._started, self._earlier = meter.read(), dict(self.record)
         self.save_clock()
         hosts.wait()
         summary = work()
-        tokens, done = sum(hosts.gather(meter.read(self._started).tokens)), self.path / "done.json"
-        hosts.on_first(
-            lambda: write_record(done, {"summary": {**summary, "seconds": self.save_clock(tokens)}})
-        )
-        _until_visible(done.exists, done)
+        self._note_timeouts()
+        tokens = sum(hosts.gather(meter.read(self._started).tokens))
+        hosts.on_first(lambda: self.finish({**summary, "seconds": self.save_clock(tokens)}))
+        _until_visible(lambda: self.finished, self.path / "done.json")
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        """Where no answer check ran out of time, another time limit would give the same results."""
+        write_record(self.path / "done.json", {"summary": summary, "files": self._results()})
+        self.save(inputs=self.inputs if self.has("timeouts") else with_any(self.inputs, "check_seconds"))
+
+    def save(self, **changes: Any) -> None:
+        self.record = self.record | changes
+        write_record(self._record_path, self.record)
 
     def save_clock(self, tokens: int | None = None) -> float:
         """Records the time and tokens spent so far, so that they count across restarts.
 
         The first host keeps the clock. Without this start's `tokens`, it takes each host to have done as many.
         """
+        self._note_timeouts()
         if self._started is None or hosts.index() > 0:
             return 0
         spent = meter.read(self._started)
         seconds = round(self._earlier.get("seconds", 0) + spent.seconds, 2)
         tokens = self._earlier.get("tokens", 0) + (hosts.count() * spent.tokens if tokens is None else tokens)
-        write_record(self._record, {"inputs": self.inputs, "seconds": seconds, "tokens": tokens})
+        self.save(seconds=seconds, tokens=tokens)
         return seconds
+
+    def _note_timeouts(self) -> None:
+        if self._started and meter.read(self._started).timeouts and not self.has("timeouts"):
+            write_record(self._record_path.parent / "timeouts.json", {})
+
+    def _results(self) -> dict[str, int]:
+        """The size of each file that is read later. Logs and the state for resuming may be deleted."""
+        model = f"{CHECKPOINTS.get(self.stage)}/"
+        return {
+            name: size
+            for name, size in file_sizes(self.path).items()
+            if (name.startswith(model) and "/optimiser/" not in name)
+            or not ("/" in name or name.startswith((".", "stage.json", "done.json", "metrics.jsonl")))
+        }
 
     def part(self, name: str) -> "Folder":
         """A folder inside this one, for a second model. The time spent there counts here."""
@@ -90,21 +167,22 @@ class Folder:
         """Writes a shard. Its marker, written last, commits it."""
         pq.write_table(pa.Table.from_pylist(rows), buffer := io.BytesIO())
         write_bytes(self.path / f"{name}.parquet", buffer.getvalue())
-        write_record(self.path / f"{name}.json", {"rows": len(rows)})
+        write_record(self.path / f"{name}.json", {"rows": len(rows), "crc32": zlib.crc32(buffer.getvalue())})
 
     def discard(self, names: Sequence[str]) -> None:
-        for name in self._committed().intersection(names):
-            for suffix in ("json", "parquet"):
-                (self.path / f"{name}.{suffix}").unlink()
+        for name, suffix in itertools.product(names, ("json", "parquet")):
+            (self.path / f"{name}.{suffix}").unlink(missing_ok=True)
 
     def table(self, name: str) -> pa.Table:
-        count, path = read_record(self.path / f"{name}.json")["rows"], self.path / f"{name}.parquet"
+        marker, path = read_record(self.path / f"{name}.json"), self.path / f"{name}.parquet"
         try:
-            return pq.read_table(pa.BufferReader(path.read_bytes()), use_threads=False)
+            if zlib.crc32(data := path.read_bytes()) != marker.get("crc32", zlib.crc32(data)):
+                raise OSError("its checksum has changed")
+            return pq.read_table(pa.BufferReader(data), use_threads=False)
         except (OSError, pa.ArrowException) as error:
             raise UserError(
-                f"{path} should hold {count} rows but can't be read ({error}). "
-                f"Delete {name}.json and done.json beside it to make it again."
+                f"{path} should hold {marker['rows']} rows but can't be read ({error}). "
+                f"Delete {name}.json beside it and run that config again, which makes the shard again."
             ) from None
 
     def names(self, prefix: str) -> list[str]:
@@ -140,7 +218,9 @@ class Folder:
         """The hosts commit `work(name)` for each name between them. Yields the names as they are dealt with."""
         passed = 0
         for at, name in hosts.claim(names):
-            self.write(name, work(name))
+            rows = work(name)
+            self._note_timeouts()
+            self.write(name, rows)
             self.save_clock()
             yield from names[passed : (passed := at + 1)]
         self.await_shards(names)
@@ -153,6 +233,24 @@ class Folder:
 
     def _committed(self) -> set[str]:
         return {path.stem for path in self.path.glob("*.json")}
+
+
+def stored_folders(run_dir: epath.Path, stage: str, present: Present | None = None) -> list[Folder]:
+    opened = (Folder.open(path, present) for path in sorted(run_dir.glob(f"{stage}/*"), key=str))
+    return [folder for folder in opened if folder]
+
+
+def scratch_folder(kind: str, inputs: Any) -> Folder:
+    """Where a command that has no run directory keeps its work, so that it resumes. `inputs` are as a stage's."""
+    cache = epath.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    return Folder.new(cache / "stepwiser", kind, as_record(inputs))
+
+
+def file_sizes(folder: epath.Path) -> dict[str, int]:
+    """By path within `folder`, from one listing."""
+    system, root = fsspec.url_to_fs(str(folder))
+    listed = system.find(root, detail=True)
+    return {name.removeprefix(root).lstrip("/"): about["size"] for name, about in sorted(listed.items())}
 
 
 def _until_visible(visible: Callable[[], bool], path: epath.Path) -> None:

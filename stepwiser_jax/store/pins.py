@@ -57,6 +57,10 @@ def pinned(key: str, resolve: Callable[[str | None], str]) -> str:
     return pins[key]
 
 
+def pinned_under(prefix: str) -> list[str]:
+    return [value for key, value in (_current.get() or {}).items() if key.startswith(prefix)]
+
+
 def download(repository: str, kind: str, revision: str | None, patterns: list[str] | None) -> Path:
     """The local folder of a Hub `model` or `dataset`. The client's errors share no base class."""
     folders = []

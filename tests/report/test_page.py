@@ -95,8 +95,6 @@ def check_a_whole_run(page, run_dir):
 
 
 def test_a_run_refreshes_its_report_and_the_filters_count_what_its_tables_hold(rerun, lender, visit):
-    for stage in "train_judge", "evaluate":  # The first release stored less for the inspector.
-        (folder(lender, stage) / "done.json").unlink()
     assert rerun(f"run_dir={lender}")[0] == 0
     check_a_whole_run(visit(lender / "report.html"), lender)
 

@@ -61,7 +61,7 @@ def test_a_template_can_come_from_a_file(tmp_path):
         ("sft.learning_rate=nan", "finite"),
         ("run_dir=", "run_dir: must not be empty"),
         ("train_judge.mini_batch=5", "must divide"),
-        ("model.source=some/model", "exactly one of source and scratch"),
+        ("model.source=some/model", "only one of source and scratch"),
         ("sampler.cache_tokens=64", "too small for"),
         ("prompts.judge={{ problem }}", "must use .*chunk"),
         ("prompts.policy={{ problem }} {{ hint }}", "but uses .*hint"),
@@ -95,7 +95,9 @@ def test_a_bad_file_is_refused(tmp_path, text, message):
 
 
 def test_only_settings_that_decide_results_are_in_a_fingerprint():
-    assert SftConfig(micro_batch=4, remat=False, batch=32, steps=9).identity() == {"steps": 9}
+    assert (
+        SftConfig(micro_batch=4, remat=False, batch=32, steps=9).identity() == SftConfig(steps=9).identity()
+    )
 
 
 def test_the_manual_is_what_the_classes_say():

@@ -6,8 +6,8 @@ from etils import epath
 
 from stepwiser_jax.judging.interface import JudgeConfig, TokenReply
 from stepwiser_jax.stages import objectives
-from stepwiser_jax.stages.cases import Case
-from stepwiser_jax.stages.objectives import Grpo, TrainJudgeConfig, right_replies
+from stepwiser_jax.stages.train_judge.cases import Case
+from stepwiser_jax.stages.train_judge.objectives import Grpo, TrainJudgeConfig, right_replies
 from stepwiser_jax.store.folders import Folder
 from stepwiser_jax.training.packing import Example
 
@@ -64,7 +64,7 @@ def test_rewards_weights_and_the_fixed_length(step, analysis, malformed, tokens)
 
 
 def test_rejection_sampling_keeps_one_right_reply_to_a_prompt(tmp_path):
-    cases, folder = grain.MapDataset.source(CASES), Folder(epath.Path(tmp_path), "train_judge")
+    cases, folder = grain.MapDataset.source(CASES), Folder(epath.Path(tmp_path))
     for judge in scripted(["-++", "++?", "?+-"]), scripted([]):  # The second time, from the store.
         kept = right_replies(TrainJudgeConfig(group=3), judge, cases, 0, folder)
         assert list(kept) == [Example([5, 0], [1], advantage=1), Example([5, 2], [2], advantage=0.5)]

@@ -6,9 +6,9 @@ import pytest
 from stepwiser_jax.method.sequential import all_rollouts
 from stepwiser_jax.sampling.requests import Sampling
 from stepwiser_jax.search.policy import Policy
+from stepwiser_jax.stages.annotate.rollouts import Annotation, RolloutRounds
 from stepwiser_jax.stages.label import LabelConfig
-from stepwiser_jax.stages.rollouts import Annotation, RolloutRounds
-from stepwiser_jax.stages.train_judge import collapse
+from stepwiser_jax.stages.train_judge.objectives import collapse
 from stepwiser_jax.tasks.chains import Chains
 from tests.scripted import ScriptedSampler
 
@@ -24,9 +24,7 @@ def annotate(tokenizer, write, plan=all_rollouts, m=4, known=None, newest_first=
     rows = [
         {"id": f"p{index}", "answer": "3", "prompt": [1, 7], "responses": responses} for index in range(9)
     ]
-    annotations = [
-        Annotation(row, 0, tokens, True, [chunk.end for chunk in policy.chunks(tokens)]) for row in rows
-    ]
+    annotations = [Annotation(row, 0, tokens, True, policy.chunks(tokens)) for row in rows]
     RolloutRounds(policy, Chains({}, {}, 0), plan, m, 60, {} if known is None else known).run(
         annotations, Sampling()
     )

@@ -11,7 +11,7 @@ from stepwiser_jax.store.folders import Folder
 
 @pytest.fixture
 def folder(tmp_path):
-    return Folder(epath.Path(tmp_path), "stage", setting=1)
+    return Folder.new(epath.Path(tmp_path), "stage", {"setting": 1})
 
 
 def test_only_uncommitted_shards_are_made_again(folder):
@@ -38,8 +38,8 @@ def test_a_damaged_shard_is_named(folder):
 
 
 def test_a_later_format_is_refused(tmp_path):
-    (tmp_path / "run.json").write_text('{"version": 2}')
-    with pytest.raises(UserError, match="format version 2"):
+    (tmp_path / "run.json").write_text('{"version": 3}')
+    with pytest.raises(UserError, match="format version 3"):
         read_record(epath.Path(tmp_path / "run.json"))
 
 

@@ -25,7 +25,7 @@ ACCURACIES = {2: 60, 4: 80, 6: 70}
 
 def run(model, mesh, run_dir, fail_at=None, accuracies=ACCURACIES):
     config = TrainerConfig(learning_rate=1e-2, schedule="cosine", warmup_updates=2, checkpoint_minutes=0)
-    trainer, folder = Trainer(copy_of(model), mesh, config, Loss(), 6), Folder(epath.Path(run_dir), "sft")
+    trainer, folder = Trainer(copy_of(model), mesh, config, Loss(), 6), Folder(epath.Path(run_dir) / "sft/0")
     rows = [pack([Example([5, index], [index + 1, 9])], 8)[0] for index in range(10, 15)]
     weights = {}
 

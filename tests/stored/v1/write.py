@@ -5,8 +5,9 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
-from stepwiser_jax.main import main
 from stepwiser_jax.runtime.store import Folder
+
+from stepwiser_jax.main import main
 
 
 def run(name, *words):

@@ -23,7 +23,7 @@ from stepwiser_jax.store.folders import Folder
 from stepwiser_jax.tasks.task import Split
 from stepwiser_jax.training.packing import Example
 
-_COLUMNS = {"problem", "chunks", "labels", "neutral", "confidence"}
+_COLUMNS = ["problem", "chunks", "labels", "neutral", "confidence"]
 
 
 class Step(NamedTuple):
@@ -41,7 +41,7 @@ class Steps:
 
     def __init__(self, folder: Folder, split: Split) -> None:
         tables = map(folder.table, folder.names(f"solutions-{split}"))
-        chosen = [table.select(sorted(_COLUMNS & set(table.column_names))) for table in tables]
+        chosen = [table.select(_COLUMNS) for table in tables]
         self._solutions = pa.concat_tables(chosen, promote_options="permissive")
         self._examples = folder.table(f"examples-{split}")
         self.solution: np.ndarray = self._examples["solution"].to_numpy()
@@ -55,9 +55,7 @@ class Steps:
         [row] = self._solutions.slice(self.solution[index], 1).to_pylist()
         flipped = label != row["labels"][step]
         earlier = [each is None or each != flipped for each in row["labels"][:step]]
-        rating: Rating = (
-            "negative" if not label else "neutral" if step in row.get("neutral", ()) else "positive"
-        )
+        rating: Rating = "negative" if not label else "neutral" if step in row["neutral"] else "positive"
         return Step(row["problem"], row["chunks"][: step + 1], earlier, rating, row["confidence"][step])
 
 

@@ -14,7 +14,7 @@ from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.progress import log
-from stepwiser_jax.stages.cases import Case
+from stepwiser_jax.stages.train_judge.cases import Case
 from stepwiser_jax.store.files import Row
 from stepwiser_jax.store.folders import Folder
 from stepwiser_jax.training.grpo import GrpoConfig, grpo_step
@@ -50,19 +50,17 @@ class TrainJudgeConfig(GrpoConfig):
     validation_examples: int = Field(1024, ge=2)
     """The most that are used."""
 
-    def uses_grpo(self, asking: JudgeConfig) -> bool:
-        return not (asking.one_pass or self.rejection_sampling)
+    def uses_grpo(self, judge: JudgeConfig) -> bool:
+        return not (judge.one_pass or self.rejection_sampling)
 
-    def loss(self, asking: JudgeConfig, choices: tuple[int, ...]) -> Loss:
-        if not self.uses_grpo(asking):
-            return WeightedLoss(choices=choices if asking.force_verdict and not asking.one_pass else ())
+    def loss(self, judge: JudgeConfig, choices: tuple[int, ...]) -> Loss:
+        if not self.uses_grpo(judge):
+            return WeightedLoss(choices=choices if judge.force_verdict and not judge.one_pass else ())
         return self.clipped_loss(choices)
 
-    def row_length(self, asking: JudgeConfig, context: int) -> int:
-        longest = min(self.max_prompt_tokens, asking.longest_prompt(context))
-        return max(
-            self.length or 0, longest + (0 if asking.one_pass else asking.reply_tokens + CLOSING_TOKENS)
-        )
+    def row_length(self, judge: JudgeConfig, context: int) -> int:
+        longest = min(self.max_prompt_tokens, judge.longest_prompt(context))
+        return max(self.length or 0, longest + (0 if judge.one_pass else judge.reply_tokens + CLOSING_TOKENS))
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""The sampling behind `annotate`: responses to problems, and rollouts from the cuts of a solution."""
+"""Rollouts from the cuts of a solution."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -6,14 +6,16 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import grain
+import numpy as np
 
+from stepwiser_jax.method.chunks import Chunk
 from stepwiser_jax.method.sequential import Estimate, estimates
+from stepwiser_jax.runtime.hashing import fingerprint, seed_of
 from stepwiser_jax.sampling.requests import Request, Rollout, Sampling
 from stepwiser_jax.search.policy import Policy
 from stepwiser_jax.store.files import Row
 from stepwiser_jax.tasks.pool import WORKERS
-from stepwiser_jax.tasks.task import Problem, Status, Task
+from stepwiser_jax.tasks.task import Status, Task
 
 Plan = Callable[[Sequence[Estimate]], dict[int, int]]
 """From what is known of Q, how many more rollouts to draw at each cut."""
@@ -25,38 +27,12 @@ _CHECKS_IN_FLIGHT = 4
 class Outcome(NamedTuple):
     status: Status
     tokens: int
+    checked: bool = True
+    """False for one that format 1 stored, whose status is that of the checker of its day."""
 
 
 Outcomes = dict[tuple[str, int, int, int], Outcome]
 """By (problem id, solution, cut, index). Cut i is the end of chunk i, counted from 1."""
-
-
-def respond(
-    policy: Policy, task: Task, problems: list[Problem], count: int, max_tokens: int, sampling: Sampling
-) -> list[Row]:
-    """`count` graded responses to each problem; none to one whose prompt fills the model's context."""
-    policy.sampler.forget()
-    rows = [
-        {"id": p.id, "problem": p.text, "answer": p.answer, "prompt": [], "responses": []} for p in problems
-    ]
-    by_id: dict[str | int, Row] = {problem.id: row for problem, row in zip(problems, rows, strict=True)}
-
-    def requests() -> Iterator[Request]:
-        prompts = grain.MapDataset.source(problems).map(lambda problem: policy.prompt(problem.text))
-        for problem, prompt in zip(problems, prompts.to_iter_dataset(grain.ReadOptions(1, 16)), strict=True):
-            by_id[problem.id]["prompt"] = prompt
-            if policy.room(prompt, max_tokens) > 0:
-                yield from (Request((problem.id, index), prompt, max_tokens) for index in range(count))
-
-    def grade(rollout: Rollout) -> Row:
-        answer, text = by_id[rollout.id[0]]["answer"], policy.text(rollout.tokens)
-        return {"tokens": rollout.tokens, "status": task.grade(answer, text, rollout.stop == "length").status}
-
-    with ThreadPoolExecutor(WORKERS) as checkers:
-        graded = {r.id: checkers.submit(grade, r) for r in policy.sampler.stream(requests(), sampling)}
-    for key in sorted(graded):
-        by_id[key[0]]["responses"].append(graded[key].result())
-    return rows
 
 
 @dataclass
@@ -68,17 +44,32 @@ class Annotation:
     """Its index among the problem's responses; for one that the user brings, a hash of it."""
     tokens: list[int]
     correct: bool
-    ends: list[int]
-    """Of each chunk, in tokens."""
+    chunks: list[Chunk]
     outcomes: list[list[Outcome]] = field(init=False)
     running: int = 0
     finished: list[Rollout] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.outcomes = [[] for _ in self.ends[:-1]]
+        self.outcomes = [[] for _ in self.chunks[:-1]]
 
     def prefix(self, cut: int) -> list[int]:
-        return self.tokens[: self.ends[cut - 1]]
+        return self.tokens[: self.chunks[cut - 1].end]
+
+    def prefix_hash(self, cut: int) -> str:
+        return fingerprint(self.problem["prompt"], self.prefix(cut))
+
+    def grade(self, policy: Policy, task: Task, cut: int, rollout: list[int], truncated: bool) -> Status:
+        return task.grade(self.problem["answer"], policy.text(self.prefix(cut) + rollout), truncated).status
+
+    @classmethod
+    def given(
+        cls, policy: Policy, task: Task, row: Row, steps: Sequence[str], room: int
+    ) -> tuple["Annotation", Status]:
+        """Of a solution that the user brings, with its grade. One of over `room` tokens is truncated."""
+        tokens, chunks = policy.lay_out(steps, (response["tokens"] for response in row["responses"]))
+        status = task.grade(row["answer"], policy.text(tokens), len(tokens) > room).status
+        index = seed_of(policy.sampler.tokenizer.decode(tokens)) >> 2
+        return cls(row, index, tokens, status == "correct", chunks), status
 
     def estimates(self, m: int) -> list[Estimate]:
         responses = [response["status"] == "correct" for response in self.problem["responses"]]
@@ -101,20 +92,24 @@ class RolloutRounds:
     max_tokens: int
     known: Outcomes
 
-    def run(self, annotations: Sequence[Annotation], sampling: Sampling) -> None:
+    def run(self, annotations: Sequence[Annotation], sampling: Sampling) -> list[Row]:
+        """Returns a row for each rollout that was drawn."""
         self.policy.sampler.forget()
         by_id: dict[tuple[str | int, ...], Annotation] = {
             (annotation.problem["id"], annotation.solution): annotation for annotation in annotations
         }
         fresh = deque(annotations)
-        checking: deque[tuple[Annotation, Future[Outcomes]]] = deque()
+        checking: deque[tuple[Annotation, Future[list[Row]]]] = deque()
+        drawn: dict[tuple[str, int, int, int], Row] = {}
 
         def requests() -> Iterator[Request | None]:
             while True:
                 # Solutions under way come first, while their prefixes are still cached.
                 if checking and (len(checking) > _CHECKS_IN_FLIGHT or not fresh):
                     annotation, checked = checking.popleft()
-                    self.known.update(checked.result())
+                    for row in checked.result():
+                        drawn[key := (row["id"], row["solution"], row["cut"], row["index"])] = row
+                        self.known[key] = Outcome(row["status"], row["tokens"])
                     yield from self._next_round(annotation)
                 else:
                     yield from self._next_round(fresh.popleft()) if fresh else [None]
@@ -125,6 +120,7 @@ class RolloutRounds:
                 annotation.finished.append(rollout)
                 if len(annotation.finished) == annotation.running:
                     checking.append((annotation, checkers.submit(self._check, annotation)))
+        return [drawn[key] for key in sorted(drawn)]
 
     def _next_round(self, annotation: Annotation) -> list[Request]:
         """Takes up the rounds that are known, and returns what the first unknown one lacks."""
@@ -139,20 +135,27 @@ class RolloutRounds:
                 annotation.running, annotation.finished = len(missing), []
                 prompts = {cut: problem["prompt"] + annotation.prefix(cut) for cut in wanted}
                 return [
-                    Request(key, prompts[key[2]], self.max_tokens - annotation.ends[key[2] - 1])
+                    Request(key, prompts[key[2]], self.max_tokens - annotation.chunks[key[2] - 1].end)
                     for key in missing
                 ]
             for key in keys:
                 annotation.outcomes[key[2] - 1].append(self.known[key])
         return []
 
-    def _check(self, annotation: Annotation) -> Outcomes:
-        outcomes: Outcomes = {}
+    def _check(self, annotation: Annotation) -> list[Row]:
+        rows = []
         for rollout in annotation.finished:
             cut, index = map(int, rollout.id[2:])
-            text = self.policy.text(annotation.prefix(cut) + rollout.tokens)
-            grade = self.task.grade(annotation.problem["answer"], text, rollout.stop == "length")
-            outcomes[annotation.problem["id"], annotation.solution, cut, index] = Outcome(
-                grade.status, len(rollout.tokens)
+            status = annotation.grade(self.policy, self.task, cut, rollout.tokens, rollout.stop == "length")
+            rows.append(
+                {
+                    "id": rollout.id[0],
+                    "solution": annotation.solution,
+                    "cut": cut,
+                    "index": index,
+                    "status": status,
+                }
+                | {"tokens": len(rollout.tokens), "ids": np.array(rollout.tokens, np.int32)}
+                | {"prefix": annotation.prefix_hash(cut)}
             )
-        return outcomes
+        return rows

@@ -7,15 +7,14 @@ from typing import Any
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from stepwiser_jax.method.chunks import Chunk, find_chunks
+from stepwiser_jax.method.chunks import Chunk
 from stepwiser_jax.method.metrics import rate
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.settings import Settings
 from stepwiser_jax.sampling.requests import Sampling
 from stepwiser_jax.search.policy import Policy
-from stepwiser_jax.stages.context import Context
-from stepwiser_jax.stages.rollouts import respond
+from stepwiser_jax.search.responses import respond
 from stepwiser_jax.store.files import Row
 from stepwiser_jax.store.folders import Folder
 from stepwiser_jax.tasks.task import Problem, Task
@@ -24,7 +23,7 @@ _SHARD = 64
 _RATES, _MEANS = ("accuracy", "flawless", "truncated"), ("steps", "redundant_steps", "tokens")
 
 
-class TrialConfig(Settings):
+class MeasurementConfig(Settings):
     problems: PositiveInt = 1000
     """The most test problems on which the policy is measured, before and after."""
     responses: PositiveInt = 1
@@ -32,14 +31,15 @@ class TrialConfig(Settings):
     temperature: NonNegativeFloat = 0.0
     """0 is greedy."""
 
-    def trial(self, context: Context, max_tokens: int) -> "Trial":
-        problems = context.task.splits["test"][: self.problems]
-        sampling = Sampling(seed_of(context.seed, "trial"), self.temperature)
-        return Trial(context.task, problems, self.responses, max_tokens, sampling)
+    def measurement(self, task: Task, test: Sequence[Problem], seed: int, max_tokens: int) -> "Measurement":
+        sampling = Sampling(
+            seed_of(seed, "trial"), self.temperature
+        )  # Stored results rest on the stream's name.
+        return Measurement(task, test[: self.problems], self.responses, max_tokens, sampling)
 
 
 @dataclass(frozen=True)
-class Trial:
+class Measurement:
     task: Task
     problems: Sequence[Problem]
     responses: int
@@ -51,12 +51,12 @@ class Trial:
         policy: Policy,
         folder: Folder,
         name: str,
-        cut: Callable[[Sequence[bytes]], list[Chunk]] = find_chunks,
+        cut: Callable[[Sequence[int]], list[Chunk]] | None = None,
     ) -> dict[str, Any]:
         """Stores each problem's means under `name`, and returns the means over problems."""
 
         def describe(problem: str, response: Row) -> Row:
-            steps = [chunk.text for chunk in cut(policy.sampler.tokenizer.pieces(response["tokens"]))]
+            steps = [chunk.text for chunk in (cut or policy.chunks)(response["tokens"])]
             return qualities(self.task, problem, steps, response["status"], len(response["tokens"]))
 
         def measure(problems: list[Problem]) -> list[Row]:
@@ -71,7 +71,32 @@ class Trial:
         folder.fill(name, self.problems, _SHARD, measure)
         if not (rows := list(folder.rows(name))):
             raise UserError("every held-out problem fills the model's context")
-        return _summarise(rows)
+        return by_subset(self.problems, rows, _summarise)
+
+    def gain(self, folder: Folder, name: str, baseline: str) -> dict[str, Any]:
+        """One run's figures less another's, with intervals from resampling the same problems for both."""
+        differences = [
+            {"id": ours["id"]}
+            | {
+                key: None if None in (ours[key], theirs[key]) else ours[key] - theirs[key]
+                for key in (*_RATES, *_MEANS)
+            }
+            for ours, theirs in zip(folder.rows(name), folder.rows(baseline), strict=True)
+        ]
+        return by_subset(self.problems, differences, _summarise)
+
+
+def by_subset(
+    problems: Sequence[Problem], rows: Sequence[Row], summarise: Callable[[Sequence[Row]], dict[str, Any]]
+) -> dict[str, Any]:
+    """The figures of all the rows, and if there are several test sets, under `subsets` those of each."""
+    subset = {problem.id: problem.subset for problem in problems}
+    names = sorted({subset[row["id"]] for row in rows})
+    apart = {
+        name: summarise([row for row in rows if subset[row["id"]] == name])
+        for name in names * (len(names) > 1)
+    }
+    return summarise(rows) | ({"subsets": apart} if apart else {})
 
 
 def qualities(task: Task, problem: str, steps: Sequence[str], status: str, tokens: int) -> Row:
@@ -94,19 +119,6 @@ def means(rows: Sequence[Row]) -> Row:
     """Of each figure, over the rows in which it is known."""
     names = (name for name in rows[0] if name != "id")
     return {name: fmean(known) if (known := _known(rows, name)) else None for name in names}
-
-
-def gain(folder: Folder, name: str, baseline: str) -> dict[str, Any]:
-    """One trial less another, with intervals from resampling the same problems for both."""
-    return _summarise(
-        [
-            {
-                key: None if None in (ours[key], theirs[key]) else ours[key] - theirs[key]
-                for key in (*_RATES, *_MEANS)
-            }
-            for ours, theirs in zip(folder.rows(name), folder.rows(baseline), strict=True)
-        ]
-    )
 
 
 def _summarise(rows: Sequence[Row]) -> dict[str, Any]:

@@ -1,0 +1,50 @@
+"""Finds and removes the folders that a run no longer uses."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from etils import epath
+
+from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.store.files import writing
+from stepwiser_jax.store.folders import CHECKPOINTS, file_sizes
+from stepwiser_jax.store.runs import read_run
+
+_LENT = ("segment", "samples", "annotate", *CHECKPOINTS)
+"""They hold rollouts or checkpoints, which another run may borrow."""
+
+
+class Unused(NamedTuple):
+    name: str
+    size: int
+    removable: bool
+
+
+def unused_folders(run_dir: epath.Path, stages: Collection[str], named: Collection[str]) -> list[Unused]:
+    """Those with rollouts or checkpoints are removable only if they, or their stage, are `named`."""
+    record = read_run(run_dir)
+    used = {*record["stages"].values(), *record["offered"].values(), *record["uses"]}
+    paths = {
+        f"{stage}/{path.name}": path
+        for stage in stages
+        for path in sorted(run_dir.glob(f"{stage}/*"), key=str)
+    }
+    unused = {name: path for name, path in paths.items() if name not in used and path.is_dir()}
+    for name in set(named) - {*stages, *unused}:
+        raise UserError(f"the run still uses {name}" if name in paths else f"{run_dir} has no folder {name}")
+    return [
+        Unused(
+            name,
+            sum(file_sizes(path).values()),
+            path.parent.name not in _LENT or bool({name, path.parent.name} & {*named}),
+        )
+        for name, path in unused.items()
+    ]
+
+
+def remove(path: epath.Path) -> None:
+    """What is left by an interruption is an unfinished folder, and never a finished one with gaps."""
+    with writing(path):
+        for marker in (path / "done.json", *path.glob("*-*.json")):
+            marker.unlink(missing_ok=True)
+        path.rmtree()
