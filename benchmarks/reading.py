@@ -28,13 +28,15 @@ def answers(tower: bool) -> Iterable[str]:
         yield json.dumps({"answer": n, "response": f"\\boxed{{{box}}}"}) + "\n"
 
 
-def measure(title: str, command: str, text: Iterable[str]) -> float:
+def measure(title: str, command: str, text: Iterable[str], exclude: Iterable[str] = ()) -> float:
     with tempfile.TemporaryDirectory() as folder:
         with (path := Path(folder, "rows.jsonl")).open("w") as file:
             file.writelines(text)
+        benchmark = Path(folder, "benchmark.jsonl")
+        options = ["--exclude", benchmark] if benchmark.write_text("".join(exclude)) else []
         start = time.perf_counter()
         with subprocess.Popen(
-            [sys.executable, "-m", "stepwiser_jax.main", command, path],
+            [sys.executable, "-m", "stepwiser_jax.main", command, path, *options],
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             text=True,
@@ -52,6 +54,9 @@ def measure(title: str, command: str, text: Iterable[str]) -> float:
 if __name__ == "__main__":
     small, large = (measure(f"{count:,} problems", "data", problems(count)) for count in (100_000, 1_000_000))
     print(f"Ten times the problems take {large / small:.1f} times as long.")
+    measure("100,000 less 5000", "data", problems(100_000), exclude=problems(5000))
+    steps = {"problem": "p", "answer": 1, "steps": ["1 + 1 = 2 " * 1000] * 1000, "truncated": True}
+    measure("1000 steps of 10,000", "grade", [json.dumps(steps)])
     measure("One line", "data", ['{"problem": "', *["a" * 2**20] * 1024])
     measure("100,000 brackets", "data", ["[" * 100_000])
     measure("1000 answers", "grade", answers(tower=False))

@@ -190,7 +190,7 @@ def _data(parser: ArgumentParser) -> None:
 def _grade(parser: ArgumentParser) -> None:
     parser.add_argument("file", help="rows with `answer` and `response`")
     parser.add_argument("--seconds", type=count, default=CHECK_SECONDS, help="for one answer; %(default)g")
-    _fields(parser, "answer", "response")
+    _fields(parser, "answer", "response", "problem")
 
 
 def _report(parser: ArgumentParser) -> None:

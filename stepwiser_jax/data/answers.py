@@ -16,7 +16,7 @@ MANGLED = "\b"
 _LONE_BACKSLASH = re.compile(r"\f|\t(?=imes|heta|ext|frac|an\b)|\r(?=ight|ho\b)|\n(?=eq\b)")
 _GSM8K_END = re.compile(r"(?:####|\nA:) *(-?\$?[\d,./]{1,100})\s*(?:\nThe answer is.{0,200}\s*)?\Z")
 _TYPED_NUMBER = re.compile(r"-?(\d+|\d{1,3}( \d{3})+)([.,]\d+)?", re.ASCII)
-_SPREADSHEET_NUMBER = re.compile(r"-?\d{1,30}(\.0+|(\.\d{1,30})?[eE][+-]\d{2,3})", re.ASCII)
+_SPREADSHEET_NUMBER = re.compile(r"-?\d{1,30}(\.0+|(\.\d{1,30})?[eE][+-]\d{2,3})|-?inf", re.ASCII)
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE][+-]\d+)?", re.ASCII)
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3}|(\.\d{3})+(,\d+)?)", re.ASCII)
 _ACCOUNTING = re.compile(r"\([\d.]+\)|[\d.]+-", re.ASCII)

@@ -14,7 +14,8 @@ from stepwiser_jax.runtime.errors import UserError
 _BLOCK = 2**20
 _GAP = re.compile(r"[\s,\ufeff\x1a]*")
 """Joined files leave byte-order marks between rows, and Windows may end a file with Ctrl-Z."""
-_DECODER = json.JSONDecoder(strict=False)
+_DECODER = json.JSONDecoder(strict=False, parse_constant=lambda word: None if word == "NaN" else float(word))
+"""Pandas writes NaN for whatever is missing, text included."""
 
 
 def json_rows(file: TextIO, name: str) -> Iterator[tuple[str, Any]]:

@@ -18,6 +18,7 @@ _STRIDE = 8
 """A text is probed this often, for a piece that starts within as many characters of a problem's start."""
 _PIECE = _LONG - _STRIDE + 1
 _SENTENCE_END = re.compile(r"\n|(?<=[.?!:])\s")
+_TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2212", "''\"\"---")
 _ARITHMETIC = "0123456789+-*/^="
 
 
@@ -89,7 +90,8 @@ def _forms(text: str) -> tuple[str, set[str]]:
 
 
 def _squeeze(text: str) -> str:
-    return "".join(unicodedata.normalize("NFKC", text).casefold().split())
+    plain = text if text.isascii() else unicodedata.normalize("NFKC", text).translate(_TYPOGRAPHY)
+    return "".join(plain.casefold().split())
 
 
 def _without_instruction(texts: list[str]) -> list[str]:

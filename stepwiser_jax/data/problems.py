@@ -10,6 +10,7 @@ from stepwiser_jax.data.rated import read_rated
 from stepwiser_jax.data.records import Record, Renames
 from stepwiser_jax.data.shapes import MASK, flatten
 from stepwiser_jax.data.sources import read_splits
+from stepwiser_jax.data.table_rows import Cell
 from stepwiser_jax.method.verdicts import BOX, last_box
 from stepwiser_jax.runtime.progress import warn_once
 from stepwiser_jax.tasks.task import Problem, Split, problem_id
@@ -85,7 +86,8 @@ def read_problem_ids(source: str) -> set[str]:
 def problem_text(record: Record) -> str:
     """Of a flattened row."""
     name = record.need(PROBLEM)
-    return "" if record.fields[name] is None else record.text(name)
+    text = "" if record.fields[name] is None else record.text(name)
+    return text.strip() if isinstance(record.fields[name], Cell) else text
 
 
 def reference(record: Record, gold: bool) -> str:

@@ -6,6 +6,7 @@ import functools
 import json
 import re
 import reprlib
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -106,7 +107,7 @@ class Record:
         if isinstance(value := self.fields.get(name), str):
             text = value.strip()
             if not text.startswith(("[", "{")):
-                text = text[:1000].lower().replace("\u2212", "-") or "null"
+                text = unicodedata.normalize("NFKC", text[:1000]).lower().replace("\u2212", "-") or "null"
             with contextlib.suppress(ValueError, RecursionError):
                 return json.loads(text, strict=False)
             # Pandas writes a list as Python prints it. An array's print lacks the commas, and would be misread.

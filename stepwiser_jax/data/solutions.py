@@ -1,9 +1,10 @@
 """Reads solutions. Every command that grades, judges or labels a row reads it here."""
 
 import itertools
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal
 
 from stepwiser_jax.data.fields import ANSWER, PROBLEM, RESPONSE
@@ -76,7 +77,8 @@ def read_solutions(
     """One for each response of each row. Its id is the row's, or else the row's place from 0; `ID/0`, `ID/1`
     and so on tell a row's several responses apart.
 
-    A file that lacks what the caller `needs`, or has it in a form that can't be read, is refused.
+    A file that lacks what the caller `needs`, or has it in a form that can't be read, is refused. A caller
+    that needs no problem judges nothing, so its responses are not cut into steps.
     """
     return (solution for _, _, solutions in _read(source, renames or {}, needs) for solution in solutions)
 
@@ -110,7 +112,14 @@ def read_items(source: str, renames: Renames | None = None) -> list[Item]:
             f"{name}-{rows[name]}" if record.id(None) is None else None,
         )
         rows[name] += 1
-    return list(items.values())
+    # A subset that is once spelt another way would count as one more in the mean F1.
+    spellings = Counter(item.subset for item in items.values()).most_common()
+    usual = {_plain(name): name for name, _ in reversed(spellings)}
+    return [replace(item, subset=usual[_plain(item.subset)], alias=item.alias) for item in items.values()]
+
+
+def _plain(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold().rstrip(".")
 
 
 def _read(source: str, renames: Renames, needs: Needs) -> Iterator[tuple[str, Record, list[Solution]]]:
@@ -118,17 +127,19 @@ def _read(source: str, renames: Renames, needs: Needs) -> Iterator[tuple[str, Re
     if "problem" in needs:
         rows = _having(rows, lambda row: flatten(row).name_of(PROBLEM), *PROBLEM.usual)
     if "answer" in needs:
-        rows = _having(rows, lambda row: flatten(row).has(ANSWER) or _answer(row, renames, ()), *ANSWER.usual)
+        rows = _having(
+            rows, lambda row: flatten(row).has(ANSWER) or _answer(flatten(row), renames, ()), *ANSWER.usual
+        )
     gold = False  # Once a row has a response beside its `solution`, a row without one has lost it.
     for index, (name, row) in enumerate(rows):
         gold = gold or ("solution" in row.fields and row.has(RESPONSE))
-        flat = _unless_needed(flatten, row, "problem" in needs) or row
+        flat = flatten(row)
         problem = _unless_needed(problem_text, flat, "problem" in needs and flat.has(PROBLEM)) or ""
-        answer, responses = _answer(row, renames, needs), read_responses(row, flat, renames, gold)
+        answer, responses = _answer(flat, renames, needs), read_responses(row, flat, renames, gold)
         solutions = []
         for at, response in enumerate(responses):
             key = f"{row.id(index)}/{at}" if len(responses) > 1 else row.id(index)
-            steps = split_steps(response.text) if response.steps is None else response.steps
+            steps = response.steps or (split_steps(response.text) if "problem" in needs else [response.text])
             fault = _fault(problem, steps, response, flat)
             own_id = {"id": key} if len(responses) > 1 else {}
             solutions.append(
@@ -158,7 +169,7 @@ def _fault(problem: str, steps: list[str], response: Response, flat: Record) -> 
 
 def _answer(row: Record, renames: Renames, needs: Needs) -> str | None:
     gold = row.has(RESPONSE) and "solution" not in renames
-    return _unless_needed(lambda row: reference(flatten(row), gold), row, "answer" in needs) or None
+    return _unless_needed(lambda row: reference(row, gold), row, "answer" in needs) or None
 
 
 def _unless_needed(read: Callable[[Record], Any], row: Record, needed: bool) -> Any:

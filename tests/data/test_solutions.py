@@ -2,6 +2,7 @@
 
 import csv
 import json
+import tracemalloc
 
 import pytest
 
@@ -89,6 +90,7 @@ def test_an_unusable_row_has_a_fault_and_the_rest_are_read(saved):
         ("empty", {"problem": "p", "steps": [" "]}),
         ("empty", {"messages": turns("p")}),
         ("no_problem", {"steps": ["a"]}),
+        ("no_problem", {"problem": float("nan"), "steps": float("nan"), "response": "a"}),
         ("several_turns", {"messages": turns("p", "a", "Sure?", "b")}),
         ("several_turns", {"prompt": turns("p", "a", "q"), "completion": "b"}),
         ("too_many_steps", {"problem": "p", "solution": "Step.\n" * (STEPS + 1)}),
@@ -101,6 +103,23 @@ def test_an_unusable_row_has_a_fault_and_the_rest_are_read(saved):
 def test_a_file_without_a_field_is_refused(saved):
     with pytest.raises(UserError, match=r"line 1: has no 'problem'.*--field problem="):
         list(read_solutions(saved({"task": "p", "steps": ["a"]})))
+
+
+def test_a_subset_is_one_however_it_is_spelt(saved):
+    rows = [
+        {"problem": "p", "steps": ["a"], "label": 0, "subset": name}
+        for name in ("Hard.", "hard", "hard", "easy")
+    ]
+    assert [item.subset for item in read_items(saved(*rows))] == ["hard", "hard", "hard", "easy"]
+
+
+def test_a_long_row_takes_a_few_times_its_size(saved):
+    path = saved({"problem": "p", "solution": ("1 + 1 = 2 " * 1000 + "\n") * STEPS})
+    tracemalloc.start()
+    [found] = read_solutions(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (len(found.steps), peak < 100e6) == (STEPS, True)
 
 
 def test_items_and_solutions_share_their_ids(saved):

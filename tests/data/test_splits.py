@@ -77,6 +77,7 @@ def test_a_row_gives_its_split_also_through_the_data_command(command, saved, tmp
     ("problem", "text", "found"),
     [
         (COINS, f"Solve this.\n\n{COINS.upper().replace(' ', '  ')}{ASK}", True),
+        ("Ann's 3 cats eat 9 fish. How many each?", "Ann\u2019s 3 cats eat 9 fish. How many each?", True),
         (COINS, COINS.replace("7", "17"), False),
         ("Find the number of divisors of 12", "Find the number of divisors of 12" + ASK, True),
         ("Find the number of divisors of 12", "Find the number of divisors of 120", False),
