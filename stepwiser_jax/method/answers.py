@@ -26,12 +26,14 @@ _SENTENCE = re.compile(
     rf"(?:{_SPAN}|[ap]\.m\.|\bsq\.|\.\.\.|(?<=\b[A-E])\. (?=[\d$\\])|[^\n.!?。]|[.?](?=[^\s*])|(?<![a-z])!)+",
     re.S,
 )
-_TOKEN = re.compile(rf"{_SPAN}|\\text\{{[^{{}}]*\}}|[^\s,;]+(?:,\d[^\s,;]*)*|[,;]", re.S)
+_ARITHMETIC = r"\b(?:plus|minus|negative|root of|and a half|(?<=\d )(?:times|over|to|divided by)(?= -?\d))\b"
+_TOKEN = re.compile(rf"{_SPAN}|({_ARITHMETIC})|\\text\{{[^{{}}]*\}}|[^\s,;]+(?:,\d[^\s,;]*)*|[,;]", re.S)
 _WORD = re.compile(r"[(\"']?(?:[^\W\d_]{2,}|a|I|[ap]\.m|[^\W\d_]+(?:['&-][^\W\d_]{2,}|'\w)+)[.:)\"']*")
 _BOLD = re.compile(r"(?<![\w)])\*\*(?=\S)([^*]+)\*\*")
 _MATHS = re.compile(r"[\d\\$=+^<>π∞¼-¾]")
 _VERBS = {"is", "are", "be", "was", "were", "equals"}
-_REASONS = {"because", "since", "which", "as", "so", "when", "if", "for", "in", "to", "after", "with", "that"}
+_CLAUSES = {"because", "since", "which", "that", "as", "so", "thus", "hence", "therefore", "when", "if"}
+_CLAUSES |= {"for", "in", "to", "after", "with"}
 
 
 def without_thinking(response: str) -> str:
@@ -89,31 +91,39 @@ def _sentences(text: str) -> Iterator[str]:
 
 def _value(sentence: str, stated: bool = True) -> str:
     """The value that a sentence gives, with its unit. A sentence that has none, or denies it, is kept whole."""
-    bold = _BOLD.findall(sentence)
+    bold = [*_BOLD.finditer(sentence)]
+    if len(bold) == 1 and not re.search(r"(?i)answer|step|:$|:\*\*|\b(not|than|or)\b", sentence):
+        if not _MATHS.search(rest := sentence[bold[0].start() :]):
+            return bold[0][1]
+        if _MATHS.search(bold[0][1]) and not re.search(r"[\d$)](,| and) $", sentence[: bold[0].start()]):
+            sentence, stated = rest, True
     sentence = re.sub(r"(?<![\w)])\*\*|\*\*(?![\w(-])|`", "", sentence).strip()
-    if len(bold) == 1 and bold[0] != sentence and not re.search(r"(?i)answer|step|:$|\bnot\b", sentence):
-        start = sentence.find(bold[0])
-        if not _MATHS.search(bold[0]) and not _MATHS.search(sentence[start:]):
-            return str(bold[0])
-        sentence, stated = sentence[start:] if _MATHS.search(bold[0]) else sentence, True
     if not _MATHS.search(sentence):
         return re.sub(r"^(\(?[A-E]\)?),? (because|since)\b.*", r"\1", sentence)
     tokens = [*_TOKEN.finditer(sentence)]
     words = [token[0].lower().rstrip(":") for token in tokens]
-    kinds = "".join(
-        "," if word in (",", ";", "and", "or") else "w" if _WORD.fullmatch(token[0]) else "v"
-        for word, token in zip(words, tokens, strict=True)
-    )
+    kinds = "".join(map(_kind, tokens))
     # Values that only commas, "and" or "or" part, each with a word for its unit at most.
     groups = [each.span() for each in re.finditer(r"v+(?:w?,+v+)*", kinds)]
     if not groups or (stated and kinds in ("wv", "wv,v")):  # A date, say.
         return sentence
-    after_verb = [(start, end) for start, end in groups if _VERBS & {*words[max(start - 2, 0) : start]}]
-    start, end = groups[0] if stated and not groups[0][0] else (after_verb or groups)[-1]
-    if any(
-        word in ("not", "cannot", "than") or word.endswith("n't") for word in words[max(start - 2, 0) : start]
-    ):
+
+    def rank(group: tuple[int, int]) -> tuple[bool, ...]:
+        before = words[max(group[0] - 2, 0) : group[0]]
+        return stated and not before, bool(_VERBS & {*before}), not kinds[: group[0]].endswith("c")
+
+    start, end = max(reversed(groups), key=rank)
+    if re.search(r"not\b|n't|\bthan\b", " ".join(words[max(start - 2, 0) : start])):
         return sentence
-    while end < len(words) and words[end] not in _REASONS and (kinds[end] == "w" or words[end] == "or"):
+    while end < len(words) and (kinds[end] == "w" or words[end] == "or"):
         end += 1
     return sentence[tokens[start].start() : tokens[end - 1].end()]
+
+
+def _kind(token: re.Match[str]) -> str:
+    """A comma or the like, the start of a clause, another word, or a value."""
+    if token[0] in (",", ";", "and", "or"):
+        return ","
+    if token[1]:
+        return "v"
+    return "c" if token[0].lower() in _CLAUSES else "w" if _WORD.fullmatch(token[0]) else "v"

@@ -3,12 +3,15 @@
 import importlib
 import importlib.util
 import inspect
+import math
 import re
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, get_args
 
 import pydantic
 
@@ -16,7 +19,8 @@ from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import fingerprint
 from stepwiser_jax.tasks.imports import Imports
 from stepwiser_jax.tasks.maths import Maths
-from stepwiser_jax.tasks.task import Problem, Split, Task
+from stepwiser_jax.tasks.pool import WorkerPool
+from stepwiser_jax.tasks.task import Grade, Problem, Split, Status, Task
 
 _MATHS = re.compile(r"stepwiser_jax\.(tasks\.maths|Maths)\b")
 
@@ -25,19 +29,45 @@ _folders: list[str] = []
 """What the last load added to `sys.modules` and `sys.path`."""
 
 
-class Custom(NamedTuple):
+@dataclass
+class Custom:
+    source: str
     kind: type[Task]
     identity: dict[str, Any]
     file_hash: str
     seconds: float
+    _generated: tuple[int, dict[str, Any]] | None = None
 
     def generate(self, seed: int, options: dict[str, Any]) -> list[tuple[Split, Problem]]:
-        return generate(self.kind, seed, options)
+        self._generated = seed, options
+        return _generate(self.kind, seed, options)
 
     def build(self, splits: dict[Split, list[Problem]], dropped: dict[str, int]) -> Task:
         task = self.kind(splits, dropped)
         task.identity, task.file_hash = self.identity, self.file_hash
+        if getattr(task.check, "__func__", None) is not Task.check:
+            arguments = self.source, self.identity, self._generated, splits, dropped
+            task.check_workers = WorkerPool(f"{__name__}:start_checker", arguments, self.seconds)
         return task
+
+
+def start_checker(
+    source: str, identity: Any, generated: Any, splits: dict[Split, list[Problem]], dropped: dict[str, int]
+) -> Callable[[str, str], Grade]:
+    """Makes the task again in a worker, step by step, so that `check` finds all that those steps left for it."""
+    if (custom := load_class(source, math.inf)).identity != identity:
+        raise UserError(f"task.custom: the code of {source} changed during the run; start it again")
+    if generated:
+        custom.generate(*generated)
+    task = custom.kind(splits, dropped)
+
+    def check(answer: str, response: str) -> Grade:
+        grade = task.check(answer, response)
+        if not isinstance(grade, Grade) or grade.status not in get_args(Status):
+            raise UserError(f"{custom.kind.__name__}.check must return a Grade; it gave {grade!r:.200}")
+        return Grade(grade.status, None if grade.extracted is None else str(grade.extracted))
+
+    return check
 
 
 def load_class(source: str, seconds: float) -> Custom:
@@ -58,13 +88,17 @@ def load_class(source: str, seconds: float) -> Custom:
         raise UserError(f"task.custom: {place} has no subclass of stepwiser_jax.Task named {name!r}")
     imports = Imports(own_package=module.__name__.partition(".")[0])
     tree = imports.read(Path(inspect.getfile(module)), module.__package__)
-    if not place.endswith(".py"):
+    if place.endswith(".py"):
+        source = f"{module.__file__}:{name}"
+    else:
         imports.add(place)
     _modules.update(imports.files)
     identity = {"custom": fingerprint(name, tree, imports.hashes)}
     if issubclass(kind, Maths) or any(_MATHS.match(each) for each in imports.names):
         identity |= Maths.identity
-    return Custom(kind, identity, fingerprint(name, Path(inspect.getfile(kind)).read_text("utf-8")), seconds)
+    return Custom(
+        source, kind, identity, fingerprint(name, Path(inspect.getfile(kind)).read_text("utf-8")), seconds
+    )
 
 
 def _forget_last_load() -> None:
@@ -101,7 +135,7 @@ def _from_file(path: Path) -> ModuleType:
     return module
 
 
-def generate(task: type[Task], seed: int, options: dict[str, Any]) -> list[tuple[Split, Problem]]:
+def _generate(task: type[Task], seed: int, options: dict[str, Any]) -> list[tuple[Split, Problem]]:
     """Options are converted to the types that `generate` declares, since overrides give text."""
     try:
         drawn = list(pydantic.validate_call(task.generate)(seed, **options))

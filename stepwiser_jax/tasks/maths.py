@@ -1,16 +1,19 @@
 """Maths problems, whose answers math-verify checks."""
 
-import re
-from fractions import Fraction
+from contextlib import suppress
 from typing import Any
 
-from stepwiser_jax.method.verdicts import BOX, last_box
+from stepwiser_jax.method.answers import LONGEST, final_answer, implied_answer, without_thinking
+from stepwiser_jax.method.verdicts import BOX
+from stepwiser_jax.tasks.matching import Matcher
 from stepwiser_jax.tasks.pool import WorkerPool
 from stepwiser_jax.tasks.task import Grade, Problem, Split, Task
 
 CHECK_SECONDS = 5.0
 
-_PLAIN = re.compile(r"-?(\d{1,100}|[1-9]\d{0,2}(,\d{3}){1,30})(\.\d{0,100})?", re.ASCII)
+_MEMORY_BYTES = 2 << 30
+_SHORT = 200
+"""Characters of an answer that is tried here first, with no time limit, in case it needs no algebra."""
 
 
 class Maths(Task):
@@ -21,29 +24,35 @@ class Maths(Task):
         self, splits: dict[Split, list[Problem]], dropped: dict[str, int], seconds: float = CHECK_SECONDS
     ) -> None:
         super().__init__(splits, dropped)
-        self._pool = WorkerPool("stepwiser_jax.tasks.verify", seconds)
+        self._pool = WorkerPool("stepwiser_jax.tasks.verify:start", (), seconds, _MEMORY_BYTES)
 
     def check(self, answer: str, response: str) -> Grade:
-        """The last box counts. With no box, math-verify looks for the answer in the text."""
-        box = last_box(response)
-        given = box.content.strip() if box else None
-        if given == "" or (not box and "\\boxed" in response):
-            return Grade("no_answer")
-        if given and (same := _same_number(answer, given)) is not None:
-            return Grade("correct" if same else "incorrect", given)
-        reply = self._pool.ask({"answer": answer, "text": given or response, "boxed": bool(given)})
-        return Grade("timed_out", given) if reply is None else Grade(*reply)
+        if not (given := final_answer(response) or implied_answer(response)):
+            given = without_thinking(response).strip()  # It may be the bare answer, in words.
+            return (
+                Grade("correct", given)
+                if "\n" not in given and self._agree(answer, given)
+                else Grade("no_answer")
+            )
+        same = self._agree(answer, given)
+        return Grade("timed_out" if same is None else "correct" if same else "incorrect", given)
 
     def same_answer(self, one: str, other: str) -> bool:
-        return one == other or self.check(one, f"{BOX}{other}}}").correct
+        return one == other or self.grade(one, f"{BOX}{other}}}", truncated=False).correct
 
     def close(self) -> None:
+        super().close()
         self._pool.close()
 
+    def _agree(self, answer: str, given: str) -> bool | None:
+        if (length := max(len(answer), len(given))) > LONGEST:
+            return answer == given
+        if length <= _SHORT:
+            with suppress(NotImplementedError):
+                return Matcher(_no_algebra).agree(answer, given)
+        reply: bool | None = self._pool.ask(answer, given)
+        return reply
 
-def _same_number(one: str, other: str) -> bool | None:
-    """None unless both are plain numbers. Decimals that may differ only by rounding are left to math-verify too."""
-    if not (_PLAIN.fullmatch(one) and _PLAIN.fullmatch(other)):
-        return None
-    gap = abs(Fraction(one.replace(",", "")) - Fraction(other.replace(",", "")))
-    return None if 0 < gap < 1e-5 else gap == 0
+
+def _no_algebra(gold: str, given: str) -> bool:
+    raise NotImplementedError

@@ -1,60 +1,131 @@
 """Worker processes that are killed when they take too long.
 
-math-verify's own time-outs use signals, which fail off the main thread and can't interrupt a long
-integer power. A worker prints a line when it is ready, then answers each line of JSON with another.
+Signals fail off the main thread, and neither they nor threads can interrupt a long integer power. Each worker has a
+pipe of its own, so the death of one, busy or idle, touches no other; in pebble's pool it can end them all.
 """
 
-import json
+import math
 import os
+import pkgutil
 import queue
-import selectors
+import resource
+import signal
 import subprocess
 import sys
+import traceback
+from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
 from typing import Any
+
+from stepwiser_jax.runtime.errors import UserError
 
 WORKERS = min(8, os.cpu_count() or 1)
 
+_in_worker = False
+
 
 class WorkerPool:
-    def __init__(self, module: str, seconds: float) -> None:
-        self._module, self._seconds = module, seconds
+    def __init__(
+        self, start: str, arguments: tuple[Any, ...], seconds: float, memory: int | None = None
+    ) -> None:
+        """Each worker calls `start`, a `module:function`, off the clock, for the function that answers questions."""
+        self._setup, self._seconds = (start, arguments, seconds, memory), seconds
+        # A worker is timed and killed as a whole, so it needs no workers of its own.
+        self._inline = pkgutil.resolve_name(start)(*arguments) if _in_worker else None
         # Last in, first out: a process starts only when all that are running are busy.
-        self._free: queue.LifoQueue[subprocess.Popen[bytes] | None] = queue.LifoQueue()
+        self._free: queue.LifoQueue[_Worker] = queue.LifoQueue()
         for _ in range(WORKERS):
-            self._free.put(None)
+            self._free.put(_Worker())
 
-    def ask(self, question: Any) -> Any:
+    def ask(self, *question: Any) -> Any:
         """A worker's reply, or None if it ran out of time or memory on this question. Thread-safe."""
-        worker, line = self._free.get(), b""
+        if self._inline:
+            return self._inline(*question)
+        worker = self._free.get()
         try:
-            if worker is None or worker.poll() is not None:
-                worker = self._start()
-            assert worker.stdin
-            assert worker.stdout
-            with suppress(BrokenPipeError), selectors.DefaultSelector() as selector:
-                worker.stdin.write(json.dumps(question).encode() + b"\n")
-                worker.stdin.flush()
-                selector.register(worker.stdout, selectors.EVENT_READ)
-                line = worker.stdout.readline() if selector.select(self._seconds) else b""
+            if not worker.alive and not worker.start(self._setup):
+                raise RuntimeError(f"the answer checker, {self._setup[0]}, failed to start")
+            return worker.ask(question, self._seconds)
         finally:
-            self._free.put(worker if line else _stop(worker))
-        return json.loads(line) if line.endswith(b"\n") else None
+            self._free.put(worker)
 
     def close(self) -> None:
         for worker in [self._free.get() for _ in range(WORKERS)]:
-            self._free.put(_stop(worker))
-
-    def _start(self) -> subprocess.Popen[bytes]:
-        command = [sys.executable, "-m", self._module, str(self._seconds)]
-        worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        if not (worker.stdout and worker.stdout.readline()):
-            _stop(worker)
-            raise RuntimeError(f"the answer checker, {self._module}, failed to start")
-        return worker
+            worker.stop()
+            self._free.put(worker)
 
 
-def _stop(worker: subprocess.Popen[bytes] | None) -> Any:
-    if worker:
-        with suppress(BrokenPipeError), worker:
-            worker.kill()
+class _Worker:
+    _process: subprocess.Popen[bytes] | None = None
+
+    @property
+    def alive(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
+    def start(self, setup: tuple[Any, ...]) -> Any:
+        self.stop()
+        self._pipe, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"],
+                # The accelerators are this process's.
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "JAX_PLATFORMS": "cpu"},
+                stdin=subprocess.DEVNULL,
+                stdout=2,
+                pass_fds=[theirs.fileno()],
+                process_group=0,  # Ctrl-C is the parent's to handle, and a kill reaches what the worker started.
+            )
+        return self.ask(setup, None)
+
+    def ask(self, question: Any, seconds: float | None) -> Any:
+        reply = None
+        try:
+            with suppress(EOFError, ConnectionError):
+                self._pipe.send(question)
+                reply = self._pipe.recv() if self._pipe.poll(seconds) else None
+        finally:
+            if reply is None or isinstance(reply, Exception):
+                self.stop()
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    def stop(self) -> None:
+        if self._process:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+            self._pipe.close()
+            self._process = None
+
+
+def serve(descriptor: int) -> None:
+    global _in_worker
+    _in_worker, pipe = True, Connection(descriptor)
+    os.set_inheritable(descriptor, False)
+    with suppress(EOFError, ConnectionError):
+        start, arguments, seconds, memory = pipe.recv()
+        if memory:
+            with suppress(ValueError):  # macOS doesn't allow the limit.
+                resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
+        answer = _caught(pkgutil.resolve_name(start), arguments)
+        pipe.send(callable(answer) or answer)
+        while True:
+            question = pipe.recv()
+            signal.alarm(math.ceil(seconds) + 5)  # Ends a stuck worker whose parent was killed.
+            reply = _caught(answer, question)
+            signal.alarm(0)
+            sys.stdout.flush()
+            pipe.send(reply)
+
+
+def _caught(function: Callable[..., Any], arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except (MemoryError, RecursionError):
+        return None
+    except UserError as error:
+        return UserError(str(error))
+    except (Exception, SystemExit):  # As text, since the parent may not be able to unpickle it.
+        return RuntimeError(f"the answer checker failed:\n{traceback.format_exc()}")

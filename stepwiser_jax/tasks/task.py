@@ -5,8 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from stepwiser_jax.method.answers import without_thinking
 from stepwiser_jax.method.verdicts import last_box
 from stepwiser_jax.runtime.hashing import fingerprint
+from stepwiser_jax.tasks.pool import WorkerPool
 
 Split = Literal["train", "validation", "test"]
 Status = Literal["correct", "incorrect", "no_answer", "truncated", "timed_out"]
@@ -58,6 +60,8 @@ class Task:
     """A hash of a custom task's name and file, by which runs of format 1 know it."""
     dropped_rows: Sequence[dict[str, Any]] = ()
     """The rows of `task.data` that were left out, each with its place and the reason."""
+    check_workers: WorkerPool | None = None
+    """Where a custom `check` runs."""
 
     def __init__(self, splits: dict[Split, list[Problem]], dropped: dict[str, int] | None = None) -> None:
         self.splits = splits
@@ -70,13 +74,18 @@ class Task:
         return ()
 
     def check(self, answer: str, response: str) -> Grade:
-        """Grades a finished response, here by comparing its last box as text. Called from several threads."""
-        if not (box := last_box(response)):
+        """Grades a finished response, here by comparing its last box as text."""
+        if not (box := last_box(without_thinking(response))):
             return Grade("no_answer")
         return Grade("correct" if box.content == answer else "incorrect", box.content)
 
     def grade(self, answer: str, response: str, truncated: bool) -> Grade:
-        return Grade("truncated") if truncated else self.check(answer, response)
+        """What the package calls: `check`, within the time limit."""
+        if truncated:
+            return Grade("truncated")
+        if self.check_workers is None:
+            return self.check(answer, response)
+        return self.check_workers.ask(answer, response) or Grade("timed_out")
 
     def same_answer(self, one: str, other: str) -> bool:
         """Whether two boxes hold the same answer, so that their votes add up."""
@@ -95,3 +104,5 @@ class Task:
 
     def close(self) -> None:
         """Frees what the checker holds."""
+        if self.check_workers:
+            self.check_workers.close()

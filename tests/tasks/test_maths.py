@@ -1,9 +1,11 @@
 import json
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from fractions import Fraction
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -63,6 +65,16 @@ def maths():
 )
 def test_answers(maths, answer, response, status):
     assert maths.check(answer, response).status == status
+
+
+def test_each_kind_of_answer(maths):
+    lines = Path(__file__).with_name("answers.txt").read_text("utf-8").splitlines()
+    cases = [re.fullmatch("(.*) ([=!])= (> )?(.*)", line) for line in lines if line and line[0] != "#"]
+    assert [
+        case[0]
+        for case in cases
+        if maths.check(case[1], case[4] if case[3] else f"\\boxed{{{case[4]}}}").correct != (case[2] == "=")
+    ] == []
 
 
 def test_a_response_cut_off_by_the_cap_is_truncated_and_not_merely_wrong(maths):
@@ -132,6 +144,20 @@ def test_grades_agree_with_the_published_ones(grade, data):
     assert agreements(grade, cases) == (5276, 5276)
 
 
+def test_a_sorted_list_is_right_only_if_every_word_is(maths, data):
+    rows = public(data, "bigbench_mistake/word_sorting.jsonl")
+    for row in rows:
+        right = re.findall("[^ ,]+", row["answer"] or "") == row["target"].split()
+        for response in row["steps"][-1], f"\\boxed{{{row['answer']}}}":
+            assert maths.check(row["target"], response).correct == right
+
+
+@given(st.text("abdeilnst", min_size=3, max_size=7), st.randoms())
+def test_an_anagram_is_another_word(maths, word, source):
+    other = "".join(source.sample(word, len(word)))
+    assert maths.check(word, f"\\boxed{{{other}}}").correct == (word == other)
+
+
 @given(st.fractions(-1000, 1000, max_denominator=1000), st.integers(-2, 2), st.integers(0, 40))
 def test_fractions_of_any_size_are_graded_as_exact_arithmetic_has_it(maths, value, off, power):
     def written(number):
@@ -156,17 +182,17 @@ def test_no_text_crashes_the_checker(maths, answer, response):
 WATCHED = """
 import sys
 from stepwiser_jax.tasks import verify
-verify.forbid_eval()
+agree = verify.start()
 seen = []
 sys.addaudithook(lambda event, arguments: event == "compile" and seen.append(str(arguments[0])))
-grades = [verify.compare("4242.5", text, boxed).status for text, boxed in [("4242.50", True), ("It is 8485/2", False)]]
+grades = [agree("4242.5 x", text) for text in ("x 4242.50", "8485x/2")]
 print(grades, [code for code in seen if "4242" in code or "8485" in code])
 """
 
 
 def test_no_answer_is_ever_compiled_as_python():
     done = subprocess.run([sys.executable, "-c", WATCHED], capture_output=True, text=True)
-    assert done.stdout == "['correct', 'correct'] []\n", done.stderr
+    assert done.stdout == "[True, True] []\n", done.stderr
 
 
 def test_the_checker_the_readers_and_the_help_do_not_load_jax():
