@@ -1,6 +1,7 @@
 """Finds the folder of each of a config's stages, by all that its results rest on."""
 
 import functools
+import json
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
@@ -9,7 +10,8 @@ from etils import epath
 
 from stepwiser_jax.config import STAGES, Config
 from stepwiser_jax.data.loading import load_task
-from stepwiser_jax.data.problems import read_problem_ids
+from stepwiser_jax.data.overlap import ProblemSet
+from stepwiser_jax.data.problems import read_problem_texts
 from stepwiser_jax.judging.loading import find_judge
 from stepwiser_jax.model.handles import Handle, Trained
 from stepwiser_jax.runtime.errors import UserError
@@ -131,16 +133,18 @@ def open_task(config: Config) -> Iterator[Task]:
         if known is not None:
             return known
         if not (config.evaluate.data and (config.task.data or config.task.steps)):
-            return ""
+            return "[]"
         try:
-            return " ".join(sorted(read_problem_ids(config.evaluate.data)))
+            return json.dumps(sorted(read_problem_texts(config.evaluate.data)))
         except UserError as error:
             if "evaluate" in config.stages:
                 raise
             log.warning(f"the problems of evaluate.data are not kept out of this run's training: {error}")
-            return ""
+            return "[]"
 
-    with closing(
-        load_task(config.task, config.seed, pinned("benchmark problems", benchmark).split())
-    ) as task:
+    pin = pinned("benchmark problems", benchmark)
+    # Format 1 pinned ids and kept only copies out. Such a run keeps the problems that its stages rest on.
+    exact = not pin.startswith("[")
+    problems = ProblemSet(ids=pin.split()) if exact else ProblemSet(json.loads(pin))
+    with closing(load_task(config.task, config.seed, problems, exact)) as task:
         yield task

@@ -54,9 +54,9 @@ def evaluate(
             or any(asking[key] for key in ("template", "force_verdict", "max_tokens"))
         ):
             raise UserError("--save, --votes, --template, --force-verdict and --max-tokens need --judge")
-        seen, said = _seen(trained_on), read_predictions(predictions, items, prediction_fields)
+        seen, said = problems_seen(items, trained_on), read_predictions(predictions, items, prediction_fields)
     else:
-        seen = _seen([*trained_on, *([judge] if judge and is_run(judge) else [])])
+        seen = problems_seen(items, [*trained_on, *([judge] if judge and is_run(judge) else [])])
         if save:
             _reserve(epath.Path(save).expanduser())
         rows = list(judge_rows(judge or "", items, stop_at_error=True, **asking))
@@ -92,10 +92,6 @@ def _split(fields: list[tuple[str, str]]) -> tuple[Renames, Renames]:
 def _saved_by(run_dir: str) -> str:
     log.info(f"{run_dir}: {(evaluated := borrow(run_dir, 'evaluate')).path}")
     return str(evaluated.path / PREDICTIONS)
-
-
-def _seen(sources: list[str]) -> set[str] | None:
-    return set().union(*map(problems_seen, sources)) if sources else None
 
 
 def _reserve(path: epath.Path) -> None:

@@ -26,10 +26,8 @@ def held_out(posed: Iterable[Posed], exact: bool = False) -> list[HeldOut]:
     groups = defaultdict(list)
     for each in posed:
         if each.split != "train":
-            groups[each.split, each.problem.subset].append(each.problem.id if exact else each.problem.text)
-    return [
-        (split, ProblemSet(ids=group) if exact else ProblemSet(group)) for (split, _), group in groups.items()
-    ]
+            groups[each.split, each.problem.subset].append(each.problem.text)
+    return [(split, ProblemSet.of(group, exact)) for (split, _), group in groups.items()]
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, Self
 
@@ -76,17 +76,22 @@ class TaskConfig(Settings):
         return self
 
 
-def load_task(config: TaskConfig, seed: int, benchmark: ProblemSet | Collection[str] = ()) -> Task:
-    """Only the test split may pose a problem of `benchmark`."""
-    excluded: list[HeldOut] = [
-        ("test", benchmark if isinstance(benchmark, ProblemSet) else ProblemSet(ids=benchmark)),
-        *(("test", ProblemSet(read_problem_texts(source))) for source in config.exclude),
+def load_task(
+    config: TaskConfig, seed: int, benchmark: ProblemSet | None = None, exact: bool = False
+) -> Task:
+    """Only the test split may pose a problem of `benchmark`.
+
+    With `exact`, a held-out problem keeps only its copies out of training, and not the texts that hold it.
+    """
+    # A generator's problems often share all but their ends, and are different problems for all that.
+    exact = exact or not (config.data or config.steps)
+    excluded = [
+        benchmark or ProblemSet(),
+        *(ProblemSet.of(read_problem_texts(each), exact) for each in config.exclude),
     ]
     tests = config.tests or {}
     counts: Counter[str] = Counter()
     rows: list[dict[str, Any]] = []
-    # A generator's problems often share all but their ends, and are different problems for all that.
-    generated = not (config.data or config.steps)
 
     def sift(posed: list[Posed], held: list[HeldOut]) -> list[Posed]:
         cleaner, kept = Cleaner(held, not config.steps, bool(config.data) and not config.custom, counts), []
@@ -102,7 +107,8 @@ def load_task(config: TaskConfig, seed: int, benchmark: ProblemSet | Collection[
             list(_read_tests(tests)),
             sorted(own, key=lambda each: HELD_OUT_FIRST.index(each.split)),
         )
-        if not (kept := sift(named + posed, excluded + held_out(named) + held_out(posed, exact=generated))):
+        benchmarks: list[HeldOut] = [("test", each) for each in excluded]
+        if not (kept := sift(named + posed, benchmarks + held_out(named) + held_out(posed, exact))):
             first = f" The first, at {rows[0]['place']}: {rows[0]['reason']}." if rows else ""
             raise UserError(
                 f"the task has no usable problem; dropped: {dict(counts) or 'none'}.{first}\n"
@@ -112,7 +118,7 @@ def load_task(config: TaskConfig, seed: int, benchmark: ProblemSet | Collection[
             raise UserError(f"task.tests.{min(lost)} has no usable problem that an earlier test set lacks")
         placed = _hold_out(kept, config)
         moved = (new for old, new in zip(kept, placed, strict=True) if new is not old)
-        kept = placed if generated else sift(placed, held_out(moved))
+        kept = placed if exact else sift(placed, held_out(moved))
         return _in_order(kept, take_turns=bool(tests or config.held_out)), dict(counts)
 
     task: Task

@@ -42,6 +42,10 @@ class ProblemSet:
         self._pieces = {each[at : at + _PIECE] for each in self._openings for at in range(_STRIDE)}
         self._longest = max(map(len, self._long), default=0)
 
+    @classmethod
+    def of(cls, texts: Iterable[str], exact: bool) -> "ProblemSet":
+        return cls(ids=map(problem_id, texts)) if exact else cls(texts)
+
     def __contains__(self, text: str) -> bool:
         return any(self._within(text))
 

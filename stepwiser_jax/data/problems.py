@@ -13,7 +13,7 @@ from stepwiser_jax.data.sources import read_splits
 from stepwiser_jax.data.table_rows import Cell
 from stepwiser_jax.method.verdicts import BOX, last_box
 from stepwiser_jax.runtime.progress import warn_once
-from stepwiser_jax.tasks.task import Problem, Split, problem_id
+from stepwiser_jax.tasks.task import Problem, Split
 
 
 class Posed(NamedTuple):
@@ -77,10 +77,6 @@ def read_problem_texts(source: str) -> set[str]:
             [each.problem for each in read_rated(record)] if rated else [problem_text(flatten(record))]
         )
     return texts
-
-
-def read_problem_ids(source: str) -> set[str]:
-    return set(map(problem_id, read_problem_texts(source)))
 
 
 def problem_text(record: Record) -> str:

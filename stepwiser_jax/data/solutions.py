@@ -115,7 +115,7 @@ def read_items(source: str, renames: Renames | None = None) -> list[Item]:
     # A subset that is once spelt another way would count as one more in the mean F1.
     spellings = Counter(item.subset for item in items.values()).most_common()
     usual = {_plain(name): name for name, _ in reversed(spellings)}
-    return [replace(item, subset=usual[_plain(item.subset)], alias=item.alias) for item in items.values()]
+    return [replace(item, subset=usual[_plain(item.subset)]) for item in items.values()]
 
 
 def _plain(name: str) -> str:

@@ -1,11 +1,12 @@
 """Scores the judge, and the model that it started from, at finding a solution's first error."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from pydantic import NonNegativeFloat, PositiveInt
 
+from stepwiser_jax.data.overlap import ProblemSet
 from stepwiser_jax.data.predictions import from_judgments, save_predictions
 from stepwiser_jax.data.solutions import Item, read_items
 from stepwiser_jax.judging.judge import SHARD, judge_solutions
@@ -49,7 +50,7 @@ def load_items(config: EvaluateConfig, task: Task) -> list[Item]:
         raise UserError("this task has no gold steps to evaluate on; set evaluate.data to ProcessBench")
     count = min(config.items or len(items), len(items))
     items = [items[index * len(items) // count] for index in range(count)]
-    seen = trained_on(task)
+    seen = _seen(config, items, (each.text for each in (*task.splits["train"], *task.splits["validation"])))
     if known := sum(problem_id(item.problem) in seen for item in items):
         log.warning(f"{known} of the {count} evaluation items pose a training or validation problem")
     return items
@@ -69,8 +70,9 @@ def _from_task(task: Task) -> Iterator[Item]:
             yield Item(problem.id, problem.text, steps, problem.subset, label, correct)
 
 
-def trained_on(task: Task) -> set[str]:
-    return {problem.id for split in ("train", "validation") for problem in task.splits[split]}
+def _seen(config: EvaluateConfig, items: Sequence[Item], trained_on: Iterable[str]) -> set[str]:
+    """The ids of the items' problems that were trained on. A task's own may rightly be parts of one another."""
+    return ProblemSet.of((item.problem for item in items), exact=not config.data).found_in(trained_on)
 
 
 def inputs(flow: "Workflow") -> "Inputs":
@@ -108,8 +110,9 @@ class Inputs:
         return {"training", "evaluate.data", "evaluate.items", *greedy}
 
     def run(self, folder: Folder) -> dict[str, Any]:
-        seen = {problem.id for problem in (*self.train, *self.validation)}
-        seen |= {problem_id(row["problem"]) for each in self.lent for row in each.rows("solutions")}
+        trained_on = {problem.text for problem in (*self.train, *self.validation)}
+        trained_on |= {row["problem"] for each in self.lent for row in each.rows("solutions")}
+        seen = _seen(self.evaluate, self.items, trained_on)
         devices = self.training.devices
         before = self._predict(self.training.untrained(devices.dtype), "before", folder)
         after = self._predict(devices.load(Trained(self.train_judge)), "after", folder)

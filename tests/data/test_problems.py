@@ -5,7 +5,7 @@ import pytest
 from stepwiser_jax.data.loading import TaskConfig, load_task
 from stepwiser_jax.data.problems import read_problems
 from stepwiser_jax.runtime.errors import UserError
-from tests.processes import SMALL, folder, summary
+from tests.processes import SMALL, folder
 
 ROWS = [{"problem": f"What is {n} plus zéro?", "answer": str(n)} for n in range(3)]
 
@@ -187,7 +187,7 @@ def test_a_run_drops_its_benchmarks_problems_and_keeps_to_its_first_benchmark(co
     (tmp_path / "rows.json").write_text(
         json.dumps([*rows, {"problem": "Date", "answer": "02-Jan", "solution": "?"}])
     )
-    (tmp_path / "items.json").write_text(json.dumps([{"problem": "Problem 5", "steps": ["x"], "label": 0}]))
+    (tmp_path / "items.json").write_text(json.dumps([{"problem": "PROBLEM 5", "steps": ["x"], "label": 0}]))
     run_dir = tmp_path / "run"
 
     def segment(*words):
@@ -196,7 +196,8 @@ def test_a_run_drops_its_benchmarks_problems_and_keeps_to_its_first_benchmark(co
         return folder(run_dir, "segment").name
 
     first = segment(f"evaluate.data={tmp_path}/items.json")
-    assert summary(run_dir)["segment"]["dropped_problems"] == {"in_test_set": 1, "unverifiable": 1}
+    counts = json.loads((run_dir / "run.json").read_text())["dropped_problems"]
+    assert counts == {"in_test_set": 1, "unverifiable": 1}
     dropped = [json.loads(line) for line in (run_dir / "dropped.jsonl").read_text().splitlines()]
     assert [row["problem"] for row in dropped] == ["Problem 5", "Date"]
     assert segment() == first

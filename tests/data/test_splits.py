@@ -8,12 +8,16 @@ from etils import epath
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stepwiser_jax.config import Config
 from stepwiser_jax.data.loading import TaskConfig, load_task
 from stepwiser_jax.data.overlap import ProblemSet
 from stepwiser_jax.data.problems import read_problem_texts
 from stepwiser_jax.data.splits import splits_of_files
 from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.settings import load_settings
+from stepwiser_jax.store.pins import pinning
 from stepwiser_jax.tasks.task import problem_id
+from stepwiser_jax.workflow import open_task
 
 ASK = " Think it through, and box the result."
 COINS = "How many ways can 7 coins fall?"
@@ -141,3 +145,31 @@ def test_named_test_sets_stay_out_of_training_and_take_turns(saved, tmp_path):
     assert not {problem.answer for problem in test} & {problem.answer for problem in rest}
     with pytest.raises(UserError, match="of only 190 training"):
         load_task(config.model_copy(update={"held_out": 500}), 0)
+
+
+def test_a_run_that_pinned_ids_keeps_its_problems(saved, tmp_path):
+    train, test = rows(range(99), "What is the square of {}?" + ASK) + rows([1]), rows([2])
+    saved("own/train.jsonl", train)
+    saved("own/test.jsonl", test)
+    words = [
+        "task.chains=null",
+        f"task.data={tmp_path}/own",
+        f"evaluate.data={saved('items.jsonl', rows([1]))}",
+    ]
+    config = load_settings(Config, "demo", words)
+
+    def dropped():
+        with pinning(epath.Path(tmp_path)), open_task(config) as task:
+            return task.dropped
+
+    assert dropped() == {"in_test_set": 3}
+    pins = {"benchmark problems": problem_id(rows([1])[0]["problem"])}
+    (tmp_path / "pins.json").write_text(json.dumps({"version": 1, "sources": pins, "software": []}))
+    assert dropped() == {"in_test_set": 1}
+
+
+def test_an_item_inside_a_training_problem_counts_as_contaminated(command, saved):
+    items = saved("items.jsonl", rows(range(4), steps=["a"], label=-1, prediction=-1))
+    train = saved("train.jsonl", rows([2, 3, 4], "what is the square of {}?" + ASK))
+    out = command("evaluate", "--data", items, "--predictions", items, "--trained-on", train, "--json")[1]
+    assert json.loads(out)["contaminated_items"] == 2
