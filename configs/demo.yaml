@@ -72,6 +72,7 @@ search:
 select:
   problems: 1000
   responses: 8
+  path_score: mean  # The paper's.
   max_tokens: 64
   batch: 6
   length: 128

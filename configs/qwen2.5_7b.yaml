@@ -57,3 +57,4 @@ search:
 # Runs only when asked for, with --stages select. Its sizes are our choice.
 select:
   problems: 20000
+  path_score: mean  # The paper's.

@@ -1,24 +1,29 @@
 """The public classes that load and run models."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from typing import Any, get_args
 
 from etils import epath
 
+from stepwiser_jax.data.chats import is_chat, read_chat
 from stepwiser_jax.data.limits import STEPS
-from stepwiser_jax.data.records import clean
-from stepwiser_jax.data.solutions import Solution
+from stepwiser_jax.data.records import Record, clean
+from stepwiser_jax.data.solutions import Fault, Solution
 from stepwiser_jax.judging.interface import StepJudge
-from stepwiser_jax.judging.judge import Judgment, judge_in_shards, scores_of
+from stepwiser_jax.judging.judge import Judgment, has_answer, judge_solutions, solution_score
 from stepwiser_jax.judging.loading import find_judge, load_judge
 from stepwiser_jax.method.chunks import split_steps
-from stepwiser_jax.method.paths import PathScore
+from stepwiser_jax.method.paths import NO_ANSWER, PathScore
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.settings import validate
 from stepwiser_jax.sampling.devices import Devices
-from stepwiser_jax.search.methods import Method
+from stepwiser_jax.search.checkers import find_checker
+from stepwiser_jax.search.methods import PICKERS, Method
 from stepwiser_jax.search.policy import Policy, find_policy
 from stepwiser_jax.search.solving import SolveConfig, Solved, solve
+from stepwiser_jax.store.runs import absolute
+from stepwiser_jax.tasks.task import Task
 
 Solutions = Iterable[tuple[str, Sequence[str]]]
 """Each a problem and its steps."""
@@ -47,44 +52,74 @@ class Judge:
 
     def judge(self, problem: str, steps: Sequence[str]) -> Judgment:
         """Greedily judges every step. The result is a row of the `judge` command, less its id."""
-        return self.judge_many([(problem, steps)])[0]
+        if (solution := _solution(problem, steps)).fault:
+            raise UserError(f"a judge takes a list of one or more steps, and at most {STEPS}")
+        return next(judge_solutions(self._steps, [solution]))
 
     def judge_many(self, solutions: Solutions) -> list[Judgment]:
-        """As `judge`, in batches."""
-        return list(judge_in_shards(self._steps, [_solution(*pair) for pair in solutions]))
+        """As `judge`, in batches. A solution that can't be judged gets a status that says why."""
+        return list(judge_solutions(self._steps, [_solution(*pair) for pair in solutions]))
 
-    def score_paths(self, solutions: Solutions, by: PathScore = "mean") -> list[float]:
-        """One number for each solution. A step with no verdict scores 0, as do all of a solution that is too long."""
+    def score_paths(self, solutions: Solutions, by: PathScore = "min") -> list[float | None]:
+        """A number for each solution, or None where it wasn't judged. One with no final answer scores lowest."""
         _check_path_score(by)
-        return [float(scores_of(judgment)[by]) for judgment in self.judge_many(solutions)]
+        return self._scores([_solution(*pair) for pair in solutions], by)
 
-    def reward(self, by: PathScore = "mean") -> Callable[..., list[float]]:
+    def reward(self, by: PathScore = "min") -> Callable[..., list[float | None]]:
         """A function for TRL's `reward_funcs`. The problem is the data set's `problem` column, or else the prompt."""
         _check_path_score(by)
 
-        def stepwiser(prompts: Sequence[Any], completions: Sequence[Any], **columns: Any) -> list[float]:
+        def stepwiser(
+            prompts: Sequence[Any], completions: Sequence[Any], **columns: Any
+        ) -> list[float | None]:
+            problems = (_said(each, "question") for each in columns.get("problem", prompts))
+            texts = (_said(each, "reply") for each in completions)
             solutions = [
-                Solution(0, _said(problem, "user"), split_steps(_said(completion, "assistant")))
-                for problem, completion in zip(columns.get("problem", prompts), completions, strict=True)
+                _solution(problem, split_steps(text), text)
+                for problem, text in zip(problems, texts, strict=True)
             ]
-            return [float(scores_of(judgment)[by]) for judgment in judge_in_shards(self._steps, solutions)]
+            # Otherwise a policy could escape the penalty by writing nothing, or more than the judge reads.
+            return [
+                NO_ANSWER[by] if score is None and not has_answer(each) else score
+                for each, score in zip(solutions, self._scores(solutions, by), strict=True)
+            ]
 
         return stepwiser
+
+    def _scores(self, solutions: Sequence[Solution], by: PathScore) -> list[float | None]:
+        judgments = zip(solutions, judge_solutions(self._steps, solutions), strict=True)
+        return [solution_score(each, judgment, by) for each, judgment in judgments]
 
 
 class Solver:
     """Solves problems with a policy, under the guidance of a judge. Make one with `Solver.load`."""
 
-    def __init__(self, policy: Policy, judge: Judge | None, max_tokens: int) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        judge: Judge | None,
+        max_tokens: int,
+        checker: Callable[[], Task] = lambda: find_checker(None),
+    ) -> None:
         self._policy, self._judge, self._max_tokens = policy, judge._steps if judge else None, max_tokens
+        self._checker = checker
 
     @classmethod
     def load(
-        cls, policy: str | epath.PathLike, judge: Judge | None = None, *, max_tokens: int = 2048
+        cls,
+        policy: str | epath.PathLike,
+        judge: Judge | None = None,
+        *,
+        max_tokens: int = 2048,
+        task: str | None = None,
     ) -> "Solver":
-        """`policy` is a run directory, one of its stages, a Hugging Face folder or a Hub id."""
+        """`policy` is a run directory, one of its stages, a Hugging Face folder or a Hub id.
+
+        Votes compare answers as the `task` at `file.py:Name` does; by default the policy's run's, or else maths.
+        """
         max_tokens = validate(SolveConfig, {"max_tokens": max_tokens}).max_tokens
-        return cls(find_policy(str(policy)).load(Devices(), max_tokens), judge, max_tokens)
+        loaded, place = find_policy(str(policy)).load(Devices(), max_tokens), str(absolute(str(policy)))
+        return cls(loaded, judge, max_tokens, lambda: find_checker(task, place))
 
     def solve(
         self,
@@ -107,24 +142,26 @@ class Solver:
             "seed": seed,
         }
         config = validate(SolveConfig, settings | {"max_tokens": self._max_tokens})
-        return list(solve(config, self._policy, self._judge, list(map(clean, problems))))
+        with closing(self._checker() if method in PICKERS else Task({})) as task:
+            return list(solve(config, self._policy, self._judge, task, list(map(clean, problems))))
 
 
-def _solution(problem: str, steps: Sequence[str]) -> Solution:
-    listed = [] if isinstance(steps, str) else list(steps)
-    if not listed or not all(isinstance(text, str) for text in (problem, *listed)):
+def _solution(problem: str, steps: Sequence[str] | None, text: str = "") -> Solution:
+    listed = [] if steps is None else list(steps)
+    if isinstance(steps, str) or not all(isinstance(each, str) for each in (problem, *listed)):
         raise UserError("a judge takes a problem and a list of one or more steps, all text")
-    if len(listed) > STEPS:
-        raise UserError(f"a solution may have at most {STEPS} steps, not {len(listed)}")
-    return Solution(0, clean(problem), list(map(clean, listed)))
+    fault: Fault | None = (
+        "too_many_steps" if len(listed) > STEPS else None if any(map(str.strip, listed)) else "empty"
+    )
+    return Solution(0, clean(problem), [] if fault else list(map(clean, listed)), text=text, fault=fault)
 
 
-def _said(chat: Any, role: str) -> str:
-    """Plain text, or the last turn of `role` in a list of messages."""
-    turns = [chat] if isinstance(chat, str) else [turn["content"] for turn in chat if turn["role"] == role]
-    if not turns or not isinstance(turns[-1], str):
-        raise UserError(f"expected text, or messages with a text from the {role}, not {chat!r:.80}")
-    return clean(turns[-1])
+def _said(chat: Any, side: str) -> str:
+    """Plain text, or one side's last turn in a list of messages. A turn that only calls a tool says nothing."""
+    said = getattr(read_chat(Record({}, "reward"), chat), side) if is_chat(chat) else chat
+    if not isinstance(said or "", str):
+        raise UserError(f"expected text, or a list of messages, not {chat!r:.80}")
+    return clean(said or "")
 
 
 def _check_path_score(by: str) -> None:

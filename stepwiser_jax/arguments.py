@@ -98,8 +98,8 @@ def _judge(parser: ArgumentParser) -> None:
     parser.add_argument("--judge", required=True, help=_JUDGE)
     parser.add_argument("--paths", action="store_true", help="add each solution's path scores")
     parser.add_argument("file", help="rows with `problem`, and `steps` or a `solution` to split")
-    _fields(parser, "problem", "steps", "solution")
-    _asking(parser)
+    _fields(parser, "problem", "steps", "response", "solution", "id")
+    _judge_options(parser)
 
 
 def _evaluate(parser: ArgumentParser) -> None:
@@ -117,7 +117,7 @@ def _evaluate(parser: ArgumentParser) -> None:
     )
     _fields(parser, *_SCORED_FIELDS)
     _json(parser)
-    _asking(parser)
+    _judge_options(parser)
 
 
 def _compare(parser: ArgumentParser) -> None:
@@ -143,20 +143,24 @@ def _solve(parser: ArgumentParser) -> None:
     parser.add_argument("--temperature", type=temperature, help="the policy's; 1")
     parser.add_argument("--max-tokens", type=count, help="of a solution; 2048")
     parser.add_argument("--seed", type=int)
+    _task(parser)
+    _fields(parser, "problem", "answer")
     parser.add_argument("--quiet", action="store_true", help="don't show chunks being accepted and rejected")
 
 
 def _select(parser: ArgumentParser) -> None:
     parser.add_argument("--judge", required=True, help=_JUDGE)
     parser.add_argument("file", help="rows as for `judge`; those that pose the same problem compete")
-    parser.add_argument("--by", choices=get_args(PathScore), default="mean", help="the path score; mean")
+    parser.add_argument("--by", choices=get_args(PathScore), default="min", help="the path score; min")
     parser.add_argument("--top", type=count, help="keep this many solutions of each problem")
     parser.add_argument("--min-score", type=number, help="keep those that score at least this")
     parser.add_argument("--correct", action="store_true", help="keep those that reach the row's `answer`")
     parser.add_argument(
         "--chat", action="store_true", help="print `messages` in place of the row's own fields"
     )
-    _asking(parser)
+    _task(parser)
+    _fields(parser, "problem", "steps", "response", "solution", "answer", "id")
+    _judge_options(parser)
 
 
 def _export(parser: ArgumentParser) -> None:
@@ -237,19 +241,31 @@ def _config(parser: ArgumentParser) -> None:
     )
 
 
+def _task(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--task",
+        metavar="FILE.py:NAME",
+        help="the task that checks answers; by default the run's, or else maths",
+    )
+
+
 def _json(parser: ArgumentParser) -> None:
     parser.add_argument("--json", dest="as_json", action="store_true", help="print one JSON object")
 
 
-def _asking(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("how the judge is asked")
+def _judge_options(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("how the judge is prompted")
     group.add_argument("--temperature", type=temperature, default=0.0, help="0, greedy, by default")
     group.add_argument("--seed", type=int, default=0, help="for a temperature above 0")
     group.add_argument(
         "--votes", type=count, default=1, help="judge each step this often, and take the majority"
     )
     group.add_argument("--template", help="your own prompt: a .jinja file, or its text")
-    group.add_argument("--force-verdict", action="store_true", help="open the verdict's box for the model")
+    group.add_argument(
+        "--force-verdict",
+        action="store_true",
+        help="open the verdict's box in every reply, and not only where there is none",
+    )
     group.add_argument("--max-tokens", type=count, help="of one reply")
 
 

@@ -9,8 +9,8 @@ from stories import Stories, remark
 from stepwiser_jax.data.predictions import Prediction
 from stepwiser_jax.data.solutions import Item
 from stepwiser_jax.judging.generative import GenerativeJudge
-from stepwiser_jax.judging.interface import StepJudge
-from stepwiser_jax.judging.judge import judge_in_shards
+from stepwiser_jax.judging.interface import Decoding, StepJudge
+from stepwiser_jax.judging.judge import judge_solutions
 from stepwiser_jax.judging.scoring import score
 from stepwiser_jax.method.metrics import percent
 from stepwiser_jax.method.verdicts import first_error
@@ -25,7 +25,7 @@ def remark_f1(judge: StepJudge, items: Sequence[Item], temperature: float) -> di
     """Takes "same" or "different" as the verdict, whatever follows it."""
     errors = (
         first_error([conclusion(step["analysis"]) for step in judgment["steps"]])
-        for judgment in judge_in_shards(judge, items, temperature=temperature)
+        for judgment in judge_solutions(judge, items, Decoding(temperature=temperature))
     )
     return score(items, {item.id: Prediction(error, []) for item, error in zip(items, errors, strict=True)})
 
@@ -33,7 +33,7 @@ def remark_f1(judge: StepJudge, items: Sequence[Item], temperature: float) -> di
 def swapped_analyses(judge: GenerativeJudge, items: Sequence[Item]) -> dict[str, Any]:
     """How often the greedy verdict follows the judge's own analysis, and one edited to conclude otherwise."""
     requests, tokenizer = [], judge.sampler.tokenizer
-    for item, judgment in zip(items, judge_in_shards(judge, items), strict=True):
+    for item, judgment in zip(items, judge_solutions(judge, items), strict=True):
         for at, step in enumerate(judgment["steps"][: len(item.step_labels)]):
             redone, said = step["analysis"].partition(";")[0], conclusion(step["analysis"])
             if said is not None and redone[-1:].isdigit():
@@ -60,7 +60,7 @@ def class_recalls(judge: StepJudge, task: Stories, items: Sequence[Item]) -> dic
     """Of the steps of each true class, the share that the judge puts in it."""
     steps: Counter[str] = Counter()
     hits: Counter[str] = Counter()
-    for item, judgment in zip(items, judge_in_shards(judge, items), strict=True):
+    for item, judgment in zip(items, judge_solutions(judge, items), strict=True):
         neutral = task.neutral_steps(item.problem, item.steps)
         for at, (label, step) in enumerate(zip(item.step_labels, judgment["steps"], strict=False)):
             truth = "neutral" if at in neutral else "positive" if label else "negative"

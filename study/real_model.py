@@ -18,7 +18,7 @@ from stepwiser_jax.config import Config
 from stepwiser_jax.data.loading import load_task
 from stepwiser_jax.data.predictions import from_judgments
 from stepwiser_jax.data.solutions import Solution
-from stepwiser_jax.judging.judge import judge_in_shards
+from stepwiser_jax.judging.judge import judge_solutions
 from stepwiser_jax.judging.loading import find_judge, load_judge
 from stepwiser_jax.judging.scoring import score
 from stepwiser_jax.method.step_metrics import JudgedStep, balanced_accuracy
@@ -97,7 +97,7 @@ def measure(config: Config) -> Iterator[dict[str, Any]]:
     done, task = pipeline.run(config), load_task(config.task, config.seed)
     train, held_out = (list(done["label"].rows(f"solutions-{split}")) for split in ("train", "validation"))
     judge = load_judge(find_judge(str(done["train_judge"].path)), Devices(config=config.sampler))
-    judgments = judge_in_shards(
+    judgments = judge_solutions(
         judge, [Solution(row["id"], row["problem"], row["chunks"]) for row in held_out]
     )
     steps = [
@@ -115,7 +115,7 @@ def measure(config: Config) -> Iterator[dict[str, Any]]:
         items = load_items(config.evaluate, task)
         rows = (
             {"id": item.id, **judged}
-            for item, judged in zip(items, judge_in_shards(judge, items, stop_at_error=True), strict=True)
+            for item, judged in zip(items, judge_solutions(judge, items, stop_at_error=True), strict=True)
         )
         report = score(items, from_judgments(rows))
         yield {key: report[key] for key in ("subsets", "f1_coin_flip", "unparsable", "too_long")}

@@ -3,15 +3,14 @@
 import json
 import random
 import re
+from types import SimpleNamespace
 
 import pytest
-from etils import epath
 
 from stepwiser_jax import Judge
 from stepwiser_jax.config import Config
 from stepwiser_jax.runtime.settings import load_settings
-from stepwiser_jax.stages.train_judge.cases import Steps
-from stepwiser_jax.store.folders import Folder
+from stepwiser_jax.stages import train_judge
 from stepwiser_jax.tasks.chains import Chains
 from tests.processes import ROOT, SMALL, folder, metrics, rows, summary
 
@@ -70,7 +69,7 @@ def test_a_discriminative_judge_guides_search_filters_labels_and_is_compared(
     assert status == 0, err
     attempts = [each for row in rows(run_dir, "search") for each in row["attempts"] if each["text"]]
     assert attempts
-    assert all(each["accepted"] == (each["score"] >= 0.5) and each["judge_tokens"] == 0 for each in attempts)
+    assert all(each["accepted"] == (each["score"] >= 0.5) and each["judge_tokens"] > 0 for each in attempts)
     report = json.loads(command("compare", run_dir, lender, "--json")[1])
     assert [report[side]["f1"] for side in ("first", "second")] == [
         summary(each)["evaluate"]["f1"] for each in (run_dir, lender)
@@ -118,20 +117,19 @@ def test_gold_labels_are_the_tasks_own_up_to_the_first_error(rerun, lender, monk
         assert row["labels"] == ([True, False] if len(row["chunks"]) > 2 else [True] * len(row["chunks"]))
 
 
-def test_a_chat_shows_the_labels_that_it_is_taught_even_when_flipped(tmp_path):
-    labelled = Folder(epath.Path(tmp_path))
-    row = {
-        "problem": "p",
-        "chunks": list("abcd"),
-        "labels": [None, True, False, False],
-        "neutral": [],
-        "confidence": [1, 1, 1, 0.6],
-    }
-    labelled.write("solutions-train-0", [row])
-    labelled.write("examples-train", [{"solution": 0, "step": 3, "label": label} for label in (False, True)])
-    steps = Steps(labelled, "train")
-    assert steps[0][2:] == ([True, True, False], "negative", 0.6)
-    assert steps[1][2:] == ([True, False, True], "positive", 0.6)
+@pytest.mark.parametrize(
+    ("words", "code"),
+    [
+        (["judge.kind=discriminative", "label.stop_at_negative=false"], 2),
+        (["judge.kind=discriminative"], 1),
+        (["train_judge.rejection_sampling=true"], 2),
+        (["label.stop_at_negative=false"], 1),
+    ],
+)
+def test_only_the_judges_that_were_trained_wrongly_are_trained_again(words, code):
+    config = load_settings(Config, "demo", words)
+    flow = SimpleNamespace(config=config, policy=SimpleNamespace(model=None), folder=str, devices=None)
+    assert train_judge.inputs(flow).code == code
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ def test_selection_takes_the_best_scored_correct_response_and_trains_both_ways(r
             for line in (folder(lender, "select") / f"by_{picker}.jsonl").read_text().splitlines()
         ]
         assert all(f"\\boxed{{{chat['answer']}}}" in chat["messages"][1]["content"] for chat in chats)
-        scores = judge.reward()(
+        scores = judge.reward("mean")(
             [chat["messages"][:1] for chat in chats], [chat["messages"][1:] for chat in chats]
         )
         assert scores == pytest.approx([chat["score"] for chat in chats], abs=1e-3)
@@ -202,7 +202,7 @@ def test_the_manuals_python_examples_run(lender, tmp_path, monkeypatch):
     exec(
         "\n".join(re.findall("```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)), names := {}
     )
-    assert names["rewards"] == pytest.approx(names["judge"].score_paths(names["solutions"]), abs=1e-4)
+    assert names["rewards"] == pytest.approx(names["judge"].score_paths(names["solutions"], "min"), abs=1e-4)
     assert len(names["solved"]) == 2
     for misuse in (
         lambda: names["judge"].judge("p", "one step"),

@@ -1,11 +1,11 @@
 """The commands that judge solutions, and score or compare judges."""
 
 import json
-from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, get_args
 
 from etils import epath
 
+from stepwiser_jax.commands.judgments import judge_rows
 from stepwiser_jax.data.predictions import (
     Truth,
     from_judgments,
@@ -15,24 +15,27 @@ from stepwiser_jax.data.predictions import (
 )
 from stepwiser_jax.data.records import Renames
 from stepwiser_jax.data.seen import problems_seen
-from stepwiser_jax.data.solutions import Solution, read_items, read_solutions
-from stepwiser_jax.judging.judge import judge_in_shards, scores_of
-from stepwiser_jax.judging.loading import find_judge, load_judge
+from stepwiser_jax.data.solutions import read_items, read_solutions
+from stepwiser_jax.judging.judge import solution_score
 from stepwiser_jax.judging.scoring import compare_predictions, score
+from stepwiser_jax.method.metrics import percent
+from stepwiser_jax.method.paths import PathScore
 from stepwiser_jax.report.text import describe_comparison, describe_scores
 from stepwiser_jax.runtime.errors import UserError
-from stepwiser_jax.runtime.process import tune_process
-from stepwiser_jax.runtime.progress import log, progress
+from stepwiser_jax.runtime.progress import log
 from stepwiser_jax.stages.evaluate import PREDICTIONS
-from stepwiser_jax.store.files import Row, write_text
+from stepwiser_jax.store.files import write_text
 from stepwiser_jax.store.runs import borrow, is_run
 
 
-def judge(judge: str, file: str, paths: bool, fields: list[tuple[str, str]], **asking: Any) -> None:
-    for row in judge_rows(judge, list(read_solutions(file, dict(fields))), stop_at_error=False, **asking):
-        if paths:
-            row["path"] = scores_of(row) if row["status"] in ("ok", "unparsable") else None
-        print(json.dumps(row, default=str), flush=True)
+def judge(judge: str, file: str, paths: bool, fields: list[tuple[str, str]], **options: Any) -> None:
+    solutions = list(read_solutions(file, dict(fields)))
+    with judge_rows(judge, solutions, stop_at_error=False, resume=False, **options) as rows:
+        for each, row in zip(solutions, rows, strict=True):
+            if paths:
+                scores = {by: solution_score(each, row, by) for by in get_args(PathScore)}
+                row["path"] = scores if row["status"] == "ok" else None
+            print(json.dumps(row, default=str), flush=True)
 
 
 def evaluate(
@@ -43,15 +46,15 @@ def evaluate(
     trained_on: list[str],
     as_json: bool,
     fields: list[tuple[str, str]],
-    **asking: Any,
+    **options: Any,
 ) -> None:
     item_fields, prediction_fields = _split(fields)
     items = read_items(data, item_fields)
     if predictions is not None:
         if (
             save
-            or asking["votes"] > 1
-            or any(asking[key] for key in ("template", "force_verdict", "max_tokens"))
+            or options["votes"] > 1
+            or any(options[key] for key in ("template", "force_verdict", "max_tokens"))
         ):
             raise UserError("--save, --votes, --template, --force-verdict and --max-tokens need --judge")
         seen, said = problems_seen(items, trained_on), read_predictions(predictions, items, prediction_fields)
@@ -59,11 +62,13 @@ def evaluate(
         seen = problems_seen(items, [*trained_on, *([judge] if judge and is_run(judge) else [])])
         if save:
             _reserve(epath.Path(save).expanduser())
-        rows = list(judge_rows(judge or "", items, stop_at_error=True, **asking))
-        if save:
-            save_predictions(epath.Path(save).expanduser(), items, rows)
-        said = from_judgments(rows)
+        with judge_rows(judge or "", items, stop_at_error=True, resume=True, **options) as judged:
+            said = from_judgments(rows := list(judged))
+            if save:
+                save_predictions(epath.Path(save).expanduser(), items, rows)
     report = score(items, said, seen)
+    steps = sum(len(each.steps) for each in said.values())
+    report["forced_verdicts"] = percent(sum(each.forced for each in said.values()), steps)
     print(json.dumps(report) if as_json else describe_scores(report))
 
 
@@ -100,29 +105,3 @@ def _reserve(path: epath.Path) -> None:
         raise UserError(f"{path} exists; delete it, or save elsewhere")
     write_text(path, "")
     path.unlink()
-
-
-def judge_rows(
-    source: str,
-    solutions: Sequence[Solution],
-    stop_at_error: bool,
-    temperature: float,
-    seed: int,
-    votes: int,
-    **changes: Any,
-) -> Iterator[Row]:
-    tune_process()
-    judge = load_judge(find_judge(source), **changes)
-    if votes > 1 and not (judge.samples and temperature):
-        raise UserError(
-            "--votes would all be the same: they need a generative judge, at a temperature above 0"
-        )
-    judgments = judge_in_shards(
-        judge, solutions, seed=seed, temperature=temperature, stop_at_error=stop_at_error, votes=votes
-    )
-    with progress("judge", len(solutions), "solution") as advance:
-        for each, judgment in zip(solutions, judgments, strict=True):
-            yield {"id": each.id, **judgment} | (
-                {"status": each.fault, "first_error": None} if each.fault else {}
-            )
-            advance(1)

@@ -15,15 +15,22 @@ from stepwiser_jax.runtime.progress import log
 from stepwiser_jax.runtime.settings import validate
 from stepwiser_jax.sampling.devices import Devices
 from stepwiser_jax.search import solving
-from stepwiser_jax.search.methods import UNGUIDED
+from stepwiser_jax.search.checkers import find_checker
+from stepwiser_jax.search.methods import PICKERS, UNGUIDED
 from stepwiser_jax.search.policy import find_policy
 from stepwiser_jax.store.runs import is_run
-from stepwiser_jax.tasks.maths import Maths
-from stepwiser_jax.tasks.task import Problem
+from stepwiser_jax.tasks.task import Problem, Task
 
 
 def solve(
-    problem: str | None, file: str | None, policy: str | None, judge: str | None, quiet: bool, **settings: Any
+    problem: str | None,
+    file: str | None,
+    policy: str | None,
+    judge: str | None,
+    quiet: bool,
+    task: str | None,
+    fields: list[tuple[str, str]],
+    **settings: Any,
 ) -> None:
     config = validate(
         solving.SolveConfig, {name: value for name, value in settings.items() if value is not None}
@@ -34,18 +41,23 @@ def solve(
         raise UserError("give --policy, unless --judge is a run directory, whose own policy is then used")
     if not judge and config.method not in UNGUIDED:
         raise UserError(f"{config.method} needs --judge")
-    posed = read_questions(file) if file else [(0, Problem(clean(problem or ""), ""))]
-    tune_process()
-    writer = find_policy(policy).load(Devices(), config.max_tokens)
-    guide = load_judge(find_judge(judge)) if judge and config.method not in UNGUIDED else None
-    watch = None if quiet else Watcher(lambda line: print(line, file=sys.stderr, flush=True))
-    results, grades = solving.solve(config, writer, guide, [each.text for _, each in posed], watch), []
-    with closing(Maths({}, {})) as task:
-        for (key, each), result in zip(posed, results, strict=True):
+    problems = read_questions(file, dict(fields)) if file else [(0, Problem(clean(problem or ""), ""))]
+    checks = task or config.method in PICKERS or any(each.answer for _, each in problems)
+    with closing(find_checker(task, policy, judge) if checks else Task({})) as checker:
+        tune_process()
+        writer = find_policy(policy).load(Devices(), config.max_tokens)
+        if not any(writer.fits(each.text) for _, each in problems):
+            raise UserError(f"the problem fills the policy's context of {writer.sampler.arch.context} tokens")
+        guide = load_judge(find_judge(judge)) if judge and config.method not in UNGUIDED else None
+        watch = None if quiet else Watcher(lambda line: print(line, file=sys.stderr, flush=True))
+        texts, grades = [each.text for _, each in problems], []
+        for (key, each), result in zip(
+            problems, solving.solve(config, writer, guide, checker, texts, watch), strict=True
+        ):
             row: dict[str, Any] = {"id": key, "problem": each.text, **result}
             if each.answer:
-                row["correct"] = task.grade(
-                    each.answer, result["solution"], result["status"] == "truncated"
+                row["correct"] = checker.grade(
+                    each.answer, result["solution"], result["status"] != "ok"
                 ).correct
                 grades.append(row["correct"])
             print(json.dumps(row, default=str), flush=True)

@@ -26,6 +26,8 @@ class Prediction(NamedTuple):
     """Whether each step was accepted, and the chance that it is not wrong, as far as the row says."""
     miss: Miss = "unparsable"
     """Why, if it has no `first_error`."""
+    forced: int = 0
+    """The steps at which the judge had to be asked for its verdict."""
 
 
 class Truth(NamedTuple):
@@ -110,8 +112,14 @@ def _read(record: Record, item: Item | None) -> Prediction:
     elif index is not None and (type(index) not in (int, float) or index % 1 or not -1 <= index < count):
         among = f" of {count}" if item else ""
         raise record.error(f"first_error must be the index of a step{among}, -1 or null, not {index!r:.40}")
+    judged = record.value("steps") if steps else None
+    forced = (
+        sum(isinstance(step, dict) and step.get("forced") is True for step in judged)
+        if isinstance(judged, list)
+        else 0
+    )
     miss: Miss = "too_long" if record.fields.get("status") == "too_long" else "unparsable"
-    return Prediction(None if index is None else int(index), steps, miss)
+    return Prediction(None if index is None else int(index), steps, miss, forced)
 
 
 def _steps(record: Record, item: Item | None, needed: bool) -> list[tuple[bool | None, float | None]]:

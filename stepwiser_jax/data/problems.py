@@ -57,10 +57,10 @@ def _fault(record: Record, text: str) -> str | None:
     return "masked_numbers" if 0 in masks or (masks and "numbers" in record.fields) else None
 
 
-def read_questions(source: str) -> list[tuple[Any, Problem]]:
+def read_questions(source: str, renames: Renames | None = None) -> list[tuple[Any, Problem]]:
     """Each row's id and problem, which need have no answer."""
     found = []
-    for index, (_, row) in enumerate(read_splits(source)):
+    for index, (_, row) in enumerate(read_splits(source, renames)):
         record = flatten(row)
         if not (problem := _problem(record, _answer_name(record))).text or "several_turns" in record.fields:
             raise record.error("the problem is empty, or is a chat of several turns")

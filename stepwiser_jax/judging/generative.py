@@ -14,11 +14,13 @@ from stepwiser_jax.judging.interface import (
     Query,
     Reply,
     TokenReply,
+    may_fit,
 )
 from stepwiser_jax.judging.stepwise import StepQueue
 from stepwiser_jax.method.prompts import judge_prompt
 from stepwiser_jax.method.verdicts import BOX, VERDICTS, parse_verdict
 from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.progress import warn_once
 from stepwiser_jax.sampling.requests import Request, Rollout, Sampling
 from stepwiser_jax.sampling.sampler import Sampler
 from stepwiser_jax.training.packing import Example
@@ -29,16 +31,14 @@ Prompts = Mapping[Key, Sequence[int]]
 class GenerativeJudge:
     samples = True
 
-    def __init__(self, sampler: Sampler, template: str, config: JudgeConfig) -> None:
-        self.sampler, self.template, self.config = sampler, template, config
+    def __init__(self, sampler: Sampler, template: str, config: JudgeConfig, prompted: bool = False) -> None:
+        """A `prompted` judge was not trained to end with a verdict, and is asked for one when it writes none."""
+        self.sampler, self.template, self.config, self._prompted = sampler, template, config, prompted
         self.set_weights, self.forget = sampler.set_weights, sampler.forget
         self._context = min(config.context, sampler.arch.context) - CLOSING_TOKENS
         self.longest_prompt = config.longest_prompt(sampler.arch.context)
         positive, negative = (sampler.tokenizer.encode(VERDICTS[side]) for side in (True, False))
-        fork = next(
-            (at for at, pair in enumerate(zip(positive, negative, strict=False)) if pair[0] != pair[1]), None
-        )
-        if fork is None:
+        if (fork := _shared(positive, negative)) == min(len(positive), len(negative)):
             raise UserError("the model's tokenizer can't tell Positive from Negative")
         self._box = positive[:fork]
         self.choices: tuple[int, ...] = (positive[fork], negative[fork])
@@ -48,10 +48,12 @@ class GenerativeJudge:
         return self.sampler.tokenizer.prompt(judge_prompt(self.template, problem, steps))
 
     def judge(self, queries: Sequence[Query], decoding: Decoding) -> Iterator[tuple[int, list[Reply]]]:
-        queue = StepQueue(queries, decoding, self._prompts)
-        for _ in self._stream(queue.start(), decoding.seed, decoding.temperature, queue.receive):
-            yield from queue.finished()
-        yield from queue.finished()
+        prompts = list(map(self._prompts, queries))
+        queue = StepQueue(queries, prompts, decoding)
+        stream = self._stream(queue.start(), decoding.seed, decoding.temperature, queue.receive)
+        for _ in itertools.chain([None], stream):
+            for index, replies in queue.finished():
+                yield index, self._with_prompt_tokens(queries[index], prompts[index], replies)
 
     def reply(self, prompts: Prompts, seed: int, temperature: float, scores: bool = True) -> list[TokenReply]:
         replies: dict[Key, TokenReply] = {}
@@ -64,8 +66,20 @@ class GenerativeJudge:
         return [replies[key] for key in prompts]
 
     def _prompts(self, query: Query) -> list[tuple[int, ...]]:
-        prompts = [tuple(self.prompt(query.problem, query.steps[: at + 1])) for at in query.wanted]
-        return prompts if all(len(prompt) <= self.longest_prompt for prompt in prompts) else []
+        texts = (judge_prompt(self.template, query.problem, query.steps[: at + 1]) for at in query.wanted)
+        short = itertools.takewhile(lambda text: may_fit(len(text), self.longest_prompt), texts)
+        prompts = (tuple(self.sampler.tokenizer.prompt(text)) for text in short)
+        return list(itertools.takewhile(lambda prompt: len(prompt) <= self.longest_prompt, prompts))
+
+    def _with_prompt_tokens(
+        self, query: Query, prompts: Sequence[Sequence[int]], replies: list[Reply]
+    ) -> list[Reply]:
+        """What a prompt shares with the previous step's is taken to be cached."""
+        earlier = self.prompt(query.problem, query.steps[:-1]) if replies and query.wanted.start else []
+        return [
+            replace(reply, tokens=reply.tokens + len(prompt) - _shared(before, prompt))
+            for reply, (before, prompt) in zip(replies, itertools.pairwise([earlier, *prompts]), strict=False)
+        ]
 
     def _stream(
         self,
@@ -94,7 +108,7 @@ class GenerativeJudge:
 
         def ask_verdict(analysis: Rollout, written: TokenReply | None) -> Request:
             """One more token, limited to the two verdicts, gives the score."""
-            key, (kept, added) = (*analysis.id, "verdict"), self._lead(analysis)
+            key, (kept, added) = (*analysis.id, "verdict"), self._lead(analysis, forced=written is None)
             waiting[key] = analysis, (kept, added), written
             return Request(key, asked[analysis.id] + kept + added, 1)
 
@@ -104,6 +118,9 @@ class GenerativeJudge:
                 reply = written or self._as_forced(asked[analysis.id], analysis, *lead, rollout)
                 return ask(then(analysis.id, replace(reply, score=self._score(rollout, temperature))))
             written = None if forced else self._as_written(asked[rollout.id], rollout)
+            if written and written.verdict is None and self._prompted:
+                warn_once("the judge doesn't always end with a verdict, and is then asked for one")
+                written = None
             if written is None or (scores and written.verdict is not None):
                 return [ask_verdict(rollout, written)]
             return ask(then(rollout.id, written))
@@ -131,15 +148,22 @@ class GenerativeJudge:
         )
         analysis = _before_box(self.sampler.tokenizer.decode(kept + added))
         verdict = draw.tokens[0] == self.choices[0]
-        return TokenReply(verdict, None, analysis, tokens=len(example.response), example=example)
+        return TokenReply(
+            verdict,
+            None,
+            analysis,
+            tokens=len(example.response),
+            forced=not self.config.force_verdict,
+            example=example,
+        )
 
-    def _lead(self, rollout: Rollout) -> tuple[list[int], list[int]]:
+    def _lead(self, rollout: Rollout, forced: bool) -> tuple[list[int], list[int]]:
         """What comes before the verdict token: the sampled tokens that can stay, and those to add to them."""
         tokenizer = self.sampler.tokenizer
         tokens = rollout.tokens[:-1] if rollout.stop == "end" else rollout.tokens
         pieces = tokenizer.pieces(tokens)
         data, ends = b"".join(pieces), [0, *itertools.accumulate(map(len, pieces))]
-        if self.config.force_verdict and rollout.stop != "text":
+        if forced and rollout.stop != "text":
             return tokens, tokenizer.encode("\n" if self.config.analysis else "") + self._box
         if data.endswith(BOX.encode()) and tokenizer.decode(self._box) == BOX:
             return tokens, []
@@ -158,6 +182,12 @@ class GenerativeJudge:
         # Raising both to the temperature undoes it.
         drawn, other = drawn ** (temperature or 1), max(other, 0.0) ** (temperature or 1)
         return (drawn if draw.tokens[0] == self.choices[0] else other) / (drawn + other)
+
+
+def _shared(one: Sequence[int], other: Sequence[int]) -> int:
+    """The length of their common start."""
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((at for at, (ours, theirs) in pairs if ours != theirs), min(len(one), len(other)))
 
 
 def _before_box(text: str) -> str:

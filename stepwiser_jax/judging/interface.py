@@ -18,6 +18,13 @@ Key = tuple[str | int, ...]
 CLOSING_TOKENS = 16
 """Room kept after an analysis for the forced box and the verdict."""
 
+_CHARACTERS_PER_TOKEN = 32
+"""No real text averages more. Tokenising takes hundreds of bytes a character, so longer text is refused unread."""
+
+
+def may_fit(characters: int, tokens: int) -> bool:
+    return characters <= _CHARACTERS_PER_TOKEN * tokens
+
 
 class JudgeConfig(Settings):
     kind: Literal["generative", "discriminative", "classifier"] = "generative"
@@ -98,7 +105,9 @@ class Reply:
     neutral: float | None = None
     """P(neutral), from a judge that has that class."""
     tokens: int = 0
-    """Those that the judge wrote."""
+    """Those that the judge wrote, and those that it had to read beyond the solution's previous step."""
+    forced: bool = False
+    """Whether it wrote no verdict of its own accord, and was then asked for one."""
 
     @property
     def rating(self) -> Rating | None:

@@ -1,65 +1,41 @@
 """Judging whole solutions, with any kind of judge."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NotRequired, TypedDict
 
-from stepwiser_jax.data.solutions import Item, Solution
+from stepwiser_jax.data.solutions import Fault, Item, Solution
 from stepwiser_jax.judging.interface import Decoding, JudgeConfig, Query, Reply, StepJudge
-from stepwiser_jax.method.paths import PathScore, path_scores
+from stepwiser_jax.method.answers import final_answer
+from stepwiser_jax.method.chunks import untag
+from stepwiser_jax.method.paths import NO_ANSWER, PathScore, path_score
 from stepwiser_jax.method.verdicts import Rating, first_error
 
 SHARD = 64
 """Solutions judged together, and stored together."""
+GREEDY = Decoding()
 
 
 class StepJudgment(TypedDict):
+    text: str
     verdict: Rating | None
     score: float | None
     analysis: str
     neutral: NotRequired[float]
+    forced: NotRequired[bool]
 
 
 class Judgment(TypedDict):
-    status: Literal["ok", "unparsable", "too_long"]
+    status: Literal["ok", "unparsable", "too_long"] | Fault
     first_error: int | None
     steps: list[StepJudgment]
 
 
-def judge_solutions(
+def judge_steps(
     judge: StepJudge,
     solutions: Sequence[Solution],
-    seed: int = 0,
-    temperature: float = 0.0,
+    decoding: Decoding,
     stop_at_error: bool = False,
-    votes: int = 1,
-) -> list[Judgment]:
-    judged = judge_steps(judge, solutions, Decoding(seed, temperature, votes), stop_at_error)
-    return list(map(_judgment, solutions, judged))
-
-
-def judge_in_shards(judge: StepJudge, solutions: Sequence[Solution], **options: Any) -> Iterator[Judgment]:
-    for start in range(0, len(solutions), SHARD):
-        yield from judge_solutions(judge, solutions[start : start + SHARD], **options)
-
-
-def scores_of(judgment: Mapping[str, Any]) -> dict[PathScore, float]:
-    steps = judgment["steps"]
-    return path_scores([step["verdict"] for step in steps], [step["score"] for step in steps])
-
-
-def ranking_score(judgment: Mapping[str, Any], by: PathScore) -> float | None:
-    """None for a solution that was too long to judge, which `best_first` puts last."""
-    return None if judgment["status"] == "too_long" else scores_of(judgment)[by]
-
-
-def best_first(score: float | None) -> float:
-    """A sort key."""
-    return math.inf if score is None else -score
-
-
-def judge_steps(
-    judge: StepJudge, solutions: Sequence[Solution], decoding: Decoding, stop_at_error: bool = False
+    advance: Callable[[int], None] = lambda _: None,
 ) -> list[list[Reply]]:
     """With `stop_at_error`, steps after the first that isn't accepted are skipped, where that saves work.
 
@@ -71,8 +47,40 @@ def judge_steps(
         Query((index, str(each.id)), each.problem, each.steps, at_least=count if stop_at_error else None)
         for index, (each, count) in enumerate(zip(solutions, at_least, strict=True))
     ]
-    replies = dict(judge.judge(queries, decoding))
-    return [replies[index] for index in range(len(queries))]
+    asked = [query for query in queries if query.steps]
+    judged: dict[Any, list[Reply]] = {}
+    advance(len(queries) - len(asked))
+    for index, replies in judge.judge(asked, decoding):
+        judged[asked[index].key] = replies
+        advance(1)
+    return [judged.get(query.key, []) for query in queries]
+
+
+def judge_solutions(
+    judge: StepJudge,
+    solutions: Sequence[Solution],
+    decoding: Decoding = GREEDY,
+    stop_at_error: bool = False,
+    advance: Callable[[int], None] = lambda _: None,
+) -> Iterator[Judgment]:
+    """As `judge_steps`, a shard at a time."""
+    for start in range(0, len(solutions), SHARD):
+        shard = solutions[start : start + SHARD]
+        for each, replies in zip(
+            shard, judge_steps(judge, shard, decoding, stop_at_error, advance), strict=True
+        ):
+            yield _judgment(each, replies, stop_at_error)
+
+
+def has_answer(solution: Solution) -> bool:
+    return not solution.truncated and final_answer(untag(solution.text)) is not None
+
+
+def solution_score(solution: Solution, judgment: Mapping[str, Any], by: PathScore) -> float | None:
+    """The path score of a finished solution."""
+    if solution.fault or (score := path_score(judgment["steps"], by)) is None:
+        return None
+    return score if has_answer(solution) else score + NO_ANSWER[by]
 
 
 def votes_fault(config: JudgeConfig, temperature: float, votes: int) -> str | None:
@@ -81,19 +89,22 @@ def votes_fault(config: JudgeConfig, temperature: float, votes: int) -> str | No
     return None
 
 
-def describe_step(reply: Reply | None) -> StepJudgment:
-    if reply is None:
-        return StepJudgment(verdict=None, score=None, analysis="")
-    step = StepJudgment(verdict=reply.rating, score=reply.score, analysis=reply.analysis)
-    if reply.neutral is not None:
-        step["neutral"] = reply.neutral
-    return step
+def describe_steps(texts: Sequence[str], replies: Sequence[Reply | None]) -> list[StepJudgment]:
+    """The steps past the end of `replies` have no verdict."""
+    steps = [StepJudgment(text=text, verdict=None, score=None, analysis="") for text in texts]
+    for step, reply in zip(steps, replies, strict=False):
+        if reply:
+            step.update({"verdict": reply.rating, "score": reply.score, "analysis": reply.analysis})
+            if reply.neutral is not None:
+                step["neutral"] = reply.neutral
+            if reply.forced:
+                step["forced"] = True
+    return steps
 
 
-def _judgment(solution: Solution, replies: list[Reply]) -> Judgment:
-    if solution.steps and not replies:
-        return Judgment(
-            status="too_long", first_error=None, steps=[describe_step(None) for _ in solution.steps]
-        )
-    error, steps = first_error([reply.verdict for reply in replies]), list(map(describe_step, replies))
+def _judgment(solution: Solution, replies: list[Reply], stop_at_error: bool) -> Judgment:
+    error, steps = first_error([reply.verdict for reply in replies]), describe_steps(solution.steps, replies)
+    if solution.fault or (error == -1 and len(replies) < len(steps)):
+        return Judgment(status=solution.fault or "too_long", first_error=None, steps=steps)
+    steps = steps[: len(replies)] if stop_at_error else steps
     return Judgment(status="unparsable" if error is None else "ok", first_error=error, steps=steps)

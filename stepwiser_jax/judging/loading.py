@@ -1,12 +1,13 @@
 """Makes a judge from a model, and finds one wherever it is stored."""
 
 from dataclasses import replace
+from typing import Any
 
 from stepwiser_jax.judging.generative import GenerativeJudge
 from stepwiser_jax.judging.interface import JudgeConfig, StepJudge, TrainableJudge
 from stepwiser_jax.judging.one_pass import OnePassJudge
 from stepwiser_jax.method.prompts import Prompts
-from stepwiser_jax.model.handles import Handle, Trained, find_model
+from stepwiser_jax.model.handles import Handle, Pretrained, Trained, find_model
 from stepwiser_jax.model.model import Model, Precision
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.progress import log
@@ -31,17 +32,31 @@ class Card(Settings):
         return validate(Card, values)
 
 
-def make_judge(model: Model, config: JudgeConfig, template: str, devices: Devices) -> TrainableJudge:
+def make_judge(
+    model: Model, config: JudgeConfig, template: str, devices: Devices, prompted: bool = False
+) -> TrainableJudge:
     if config.one_pass:
         attention = devices.config.attention if devices.config else "auto"
         return OnePassJudge(model, devices.mesh, template, config, devices.precision, attention)
-    return GenerativeJudge(devices.sampler(model, config.context), template, config)
+    return GenerativeJudge(devices.sampler(model, config.context), template, config, prompted)
 
 
 def find_judge(source: str) -> Handle:
     if isinstance(handle := find_model(source, "judge"), Trained) and "judge" not in handle.card:
         raise UserError(f"{source} holds a policy, not a judge")
     return handle
+
+
+def is_prompted(handle: Handle | None) -> bool:
+    """Whether it is a model that we didn't train to judge."""
+    return isinstance(handle, Pretrained) and "judge" not in handle.card
+
+
+def judge_identity(handle: Handle, **changes: Any) -> list[Any]:
+    """All that the replies of `load_judge` rest on. A run's summary tells two trainings with the same inputs apart."""
+    card = validate(Card, handle.card.get("judge", {})).asked_with(**changes)
+    summary = handle.folder.summary if isinstance(handle, Trained) else None
+    return [handle, summary, card.model_dump(), changes["template"] is None]
 
 
 def load_judge(
@@ -55,4 +70,5 @@ def load_judge(
     card = validate(Card, handle.card.get("judge", {})).asked_with(template, force_verdict, max_tokens)
     devices = replace(devices or Devices(), precision=card.precision)
     log.info(f"judge: {handle.name}")
-    return make_judge(devices.load(handle), card.judge, card.judge.template(card.prompts), devices)
+    prompted = is_prompted(handle) or template is not None
+    return make_judge(devices.load(handle), card.judge, card.judge.template(card.prompts), devices, prompted)

@@ -7,6 +7,7 @@ judge is a chat with a chunk in each user turn, and its classes are the tokens -
 import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import get_args
 
 import jax
@@ -14,7 +15,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from stepwiser_jax.judging.interface import Decoding, JudgeConfig, Key, Query, Reply, TokenReply
+from stepwiser_jax.judging.interface import Decoding, JudgeConfig, Key, Query, Reply, TokenReply, may_fit
 from stepwiser_jax.method.chunks import CLOSE, OPEN, escape
 from stepwiser_jax.method.prompts import policy_prompt
 from stepwiser_jax.method.verdicts import Rating
@@ -85,25 +86,26 @@ class OnePassJudge:
         prompts = list(map(self._prompts, queries))
         flat: dict[Key, list[int]] = {(at,): each for at, each in enumerate(itertools.chain(*prompts))}
         replies = iter(self.reply(flat, 0, 0))
-        return enumerate([next(replies) for _ in each] for each in prompts)
+        for index, own in enumerate(prompts):
+            lengths = itertools.pairwise([0, *map(len, own)])
+            yield index, [replace(next(replies), tokens=end - start) for start, end in lengths]
 
     def _prompts(self, query: Query) -> list[list[int]]:
-        prompts = [self.prompt(query.problem, query.steps[: at + 1]) for at in query.wanted]
-        return prompts if all(len(prompt) <= self.longest_prompt for prompt in prompts) else []
+        sizes = itertools.accumulate(map(len, query.steps))
+        steps = query.steps[: sum(may_fit(len(query.problem) + size, self.longest_prompt) for size in sizes)]
+        prompts = itertools.accumulate(self._parts(query.problem, steps))
+        return list(itertools.takewhile(lambda prompt: len(prompt) <= self.longest_prompt, prompts))[
+            query.wanted.start :
+        ]
 
     def prompt(self, problem: str, steps: Sequence[str]) -> list[int]:
-        """In a chat, the earlier steps have the reply +, so that no verdict waits for another."""
-        return list(itertools.chain(*self._parts(problem, steps, [True] * len(steps))))
+        return list(itertools.chain(*self._parts(problem, steps)))
 
     def example(
-        self,
-        problem: str,
-        steps: Sequence[str],
-        replies: Sequence[bool],
-        taught: Mapping[int, tuple[Rating, float]],
+        self, problem: str, steps: Sequence[str], taught: Mapping[int, tuple[Rating, float]]
     ) -> Example:
-        """`taught` has the class and weight of each step that gets loss. `replies` are those that a chat shows."""
-        parts = self._parts(problem, steps, replies)
+        """`taught` has the class and weight of each step that gets loss."""
+        parts = list(self._parts(problem, steps))
         ends = list(itertools.accumulate(map(len, parts)))
         marks = {
             ends[at]: (self.choices[_CLASSES.index(rating)], weight)
@@ -111,19 +113,24 @@ class OnePassJudge:
         }
         return _marked(list(itertools.chain(*parts)), marks)
 
-    def _parts(self, problem: str, steps: Sequence[str], replies: Sequence[bool]) -> list[list[int]]:
-        """For each step, the ids up to where its class is read. Later steps change none of them."""
-        tokenizer, opening = self._tokenizer, policy_prompt(self._template, problem)
-        first, *later = (f"{OPEN}{escape(step.strip())}{CLOSE}" for step in steps)
-        if self.config.kind == "classifier":
-            return [
-                tokenizer.prompt(opening) + tokenizer.encode(first),
-                *(tokenizer.encode(f"\n{c}") for c in later),
-            ]
-        turns = (
-            [self.choices[reply], *tokenizer.follow_up(c)] for reply, c in zip(replies, later, strict=False)
-        )
-        return [tokenizer.prompt(f"{opening}\n{first}"), *turns]
+    def _parts(self, problem: str, steps: Sequence[str]) -> Iterator[list[int]]:
+        """For each step, the ids up to where its class is read. Later steps change none of them.
+
+        In a chat, every earlier step has the reply +, in training too, so that no verdict waits for another.
+        """
+        tokenizer = self._tokenizer
+        for at, chunk in enumerate(f"{OPEN}{escape(step.strip())}{CLOSE}" for step in steps):
+            if at:
+                chat = self.config.kind == "discriminative"
+                yield (
+                    [self.choices[True], *tokenizer.follow_up(chunk)]
+                    if chat
+                    else tokenizer.encode(f"\n{chunk}")
+                )
+            elif self.config.kind == "classifier":
+                yield tokenizer.prompt(policy_prompt(self._template, problem)) + tokenizer.encode(chunk)
+            else:
+                yield tokenizer.prompt(f"{policy_prompt(self._template, problem)}\n{chunk}")
 
     def reply(
         self, prompts: Mapping[Key, list[int]], seed: int, temperature: float, scores: bool = True

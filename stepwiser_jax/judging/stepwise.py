@@ -1,7 +1,7 @@
 """For judges that reply to one step at a time: which prompts to send next, and the majority of their replies."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Generic, TypeVar
@@ -14,13 +14,11 @@ P = TypeVar("P", bound=Hashable)
 class StepQueue(Generic[P]):
     """Send `start()`, then what `receive` gives for each reply, ahead of the rest: it finds its prefix cached.
 
-    `prompts(query)` has one for each wanted step, up to the first that doesn't fit.
+    Each query has a prompt for each wanted step, up to the first that doesn't fit.
     """
 
-    def __init__(
-        self, queries: Sequence[Query], decoding: Decoding, prompts: Callable[[Query], Sequence[P]]
-    ) -> None:
-        self._queries, self._prompts = queries, list(map(prompts, queries))
+    def __init__(self, queries: Sequence[Query], prompts: Sequence[Sequence[P]], decoding: Decoding) -> None:
+        self._queries, self._prompts = queries, prompts
         self._greedy, self._votes = not decoding.temperature, decoding.votes if decoding.temperature else 1
         self._replies: list[list[Reply | None]] = [[] for _ in queries]  # None while a step is being judged.
         self._finished = [index for index, each in enumerate(self._prompts) if not each]

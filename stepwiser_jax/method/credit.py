@@ -17,8 +17,8 @@ class Rewarded(NamedTuple):
     tokens: int
     ends: Sequence[int]
     """Of each chunk, in tokens. What follows the last chunk belongs to it."""
-    rewards: Sequence[float] | None
-    """Of each chunk. None if the judge couldn't read the response."""
+    rewards: Sequence[float | None]
+    """Of each chunk. None where the judge gave no verdict, which is neither rewarded nor punished."""
 
 
 def step_advantages(group: Sequence[Rewarded]) -> list[np.ndarray]:
@@ -26,12 +26,14 @@ def step_advantages(group: Sequence[Rewarded]) -> list[np.ndarray]:
 
     It isn't divided by the deviation, which would blow up the differences between scores that are all near 1.
     """
-    rewards = [reward for response in group for reward in response.rewards or ()]
-    signal = len(set(rewards)) > 1
+    rewards = [reward for response in group for reward in response.rewards if reward is not None]
+    if len(set(rewards)) < 2:
+        return [np.zeros(each.tokens) for each in group]
+    mean = fmean(rewards)
     return [
-        np.repeat(np.subtract(each.rewards, fmean(rewards)), np.diff([0, *each.ends[:-1], each.tokens]))
-        if signal and each.rewards
-        else np.zeros(each.tokens)
+        np.repeat(
+            [0 if r is None else r - mean for r in each.rewards], np.diff([0, *each.ends[:-1], each.tokens])
+        )
         for each in group
     ]
 

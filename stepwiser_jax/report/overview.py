@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from stepwiser_jax.report.stored import Run
-from stepwiser_jax.report.text import HEADLINES, test_sets
+from stepwiser_jax.report.text import HEADLINES, UNCOUNTED_PROMPTS, test_sets
 
 _FIGURES = {
     "First-error F1": ("evaluate", "f1"),
@@ -59,6 +59,8 @@ def warnings(run: Run) -> Iterator[str]:
     for way, count in s.get("search", {}).get("truncated", {}).items():
         if 100 * count >= _NOTABLE * s["search"]["problems"]:
             yield f"Truncation: {count} of search's {s['search']['problems']} {way} solutions, which count as wrong."
+    if "search" in s and "judge_prompts_counted" not in s["search"]:
+        yield UNCOUNTED_PROMPTS
     if note := "annotate" in s and (run.folders["annotate"].record.get("note") or s["annotate"].get("note")):
         yield f"Stored rollouts: {note}."
     scores = s.get("evaluate", {})

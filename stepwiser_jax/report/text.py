@@ -8,6 +8,10 @@ from typing import Any
 from stepwiser_jax.store.files import Row
 from stepwiser_jax.store.folders import Folder
 
+UNCOUNTED_PROMPTS = (
+    "This stored search leaves the judge's prompts out of its tokens; --redo search counts them."
+)
+
 _POSITIONS = 10
 _COMPARED = ("steps", "tokens", "accuracy")
 
@@ -24,6 +28,7 @@ def describe_run(folders: Mapping[str, Folder]) -> str:
         )
     if "search" in folders and len(points := folders["search"].summary["methods"]) > 2:
         lines += ["", *_methods(points)]
+        lines += [] if "judge_prompts_counted" in folders["search"].summary else [UNCOUNTED_PROMPTS]
     if "evaluate" in folders:
         lines += ["", *_example(folders["evaluate"].table("example").to_pylist()[0])]
     return "\n".join(lines)
@@ -53,6 +58,11 @@ def describe_scores(report: Mapping[str, Any]) -> str:
             *(
                 [f"{count} predictions have ids that the data lacks."]
                 if (count := coverage["unknown_ids"])
+                else []
+            ),
+            *(
+                [f"The judge wrote no verdict at {share:.2f}% of the steps, and was asked for one."]
+                if (share := report.get("forced_verdicts"))
                 else []
             ),
             *_contamination(report),

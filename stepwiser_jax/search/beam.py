@@ -38,5 +38,5 @@ def beam_search(
             paths = [draft for draft in beams[key] if draft.finished] + [
                 each.draft for each in attempts.values()
             ]
-            beams[key] = sorted(paths, key=lambda draft: draft.merit(by), reverse=True)[:width]
+            beams[key] = sorted(paths, key=lambda draft: draft.rank(by), reverse=True)[:width]
     return [Found(best, written[key] - len(best.tokens), judged[key]) for key, (best, *_) in beams.items()]

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from stepwiser_jax.data.solutions import Solution
 from stepwiser_jax.judging.interface import Decoding, Key, Query, Reply, StepJudge
-from stepwiser_jax.judging.judge import judge_steps
-from stepwiser_jax.method.paths import PathScore, path_scores
-from stepwiser_jax.method.verdicts import last_box
+from stepwiser_jax.judging.judge import describe_steps, judge_steps
+from stepwiser_jax.method.answers import final_answer
+from stepwiser_jax.method.paths import PathScore, path_score, rank
 from stepwiser_jax.runtime.progress import warn_once
 from stepwiser_jax.sampling.requests import Request, Rollout, Sampling, Stop
 from stepwiser_jax.search.policy import Policy
@@ -36,20 +36,17 @@ class Draft:
 
     @property
     def answer(self) -> str | None:
-        box = None if self.stop == "length" else last_box("\n".join(self.steps))
-        return box.content.strip() or None if box else None
+        return None if self.stop == "length" else final_answer("\n".join(self.steps))
 
     @property
     def judge_tokens(self) -> int:
         return sum(reply.tokens for reply in self.replies if reply)
 
-    def score(self, by: PathScore) -> float:
-        ratings = [reply.rating if reply else None for reply in self.replies]
-        return path_scores(ratings, [reply.score if reply else None for reply in self.replies])[by]
+    def score(self, by: PathScore) -> float | None:
+        return path_score(describe_steps(self.steps, self.replies), by)
 
-    def merit(self, by: PathScore) -> tuple[bool, float]:
-        """A solution that has ended with no answer ranks last, however sound its steps."""
-        return not self.finished or self.answer is not None, self.score(by)
+    def rank(self, by: PathScore) -> tuple[bool, bool, float]:
+        return rank(not self.finished or self.answer is not None, self.score(by))
 
 
 @dataclass
@@ -72,7 +69,7 @@ class Attempt:
 
 
 class Found(NamedTuple):
-    """A method's solution, and the tokens that were written to find it."""
+    """A method's solution, and the tokens that it took to find."""
 
     draft: Draft
     rejected: int = 0
@@ -148,7 +145,7 @@ class Searcher:
             for draft, status in zip(drafts, statuses, strict=True)
         ):
             warn_once(
-                "some correct solutions have no \\boxed{}; search and step rewards take them to have no answer"
+                "some correct solutions state no final answer, so search and step rewards rank them last"
             )
         return statuses
 

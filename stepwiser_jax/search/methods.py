@@ -7,7 +7,7 @@ from stepwiser_jax.method.paths import PathScore
 from stepwiser_jax.search.beam import beam_search
 from stepwiser_jax.search.chunk_reset import chunk_reset
 from stepwiser_jax.search.drafts import Draft, Found, Searcher
-from stepwiser_jax.search.picking import Ballots, ballots, best_of_n, vote
+from stepwiser_jax.search.picking import Answers, best_of_n, canonical_answers, vote
 
 Method = Literal["plain", "majority", "best_of_n", "weighted_vote", "chunk_reset", "beam"]
 
@@ -46,14 +46,14 @@ def search(
             case "beam":
                 assert way.path_score
                 return beam_search(searcher, starts, way.size, branches, way.path_score)
-        return [_pick(way, drafts[: way.size], cast) for drafts, cast in pools]
+        return [_pick(way, drafts[: way.size], answers) for drafts, answers in pools]
 
     return {way: find(way) for way in ways}
 
 
 def _pools(
     searcher: Searcher, starts: Sequence[Draft], ways: Sequence[Way]
-) -> list[tuple[list[Draft], Ballots]]:
+) -> list[tuple[list[Draft], Answers]]:
     if not ways:
         return []
     most, judged = max(way.size for way in ways), max(way.size if way.path_score else 0 for way in ways)
@@ -62,11 +62,11 @@ def _pools(
         for at, draft in zip(places, searcher.judge_whole([drafts[at] for at in places]), strict=True):
             drafts[at] = draft
     pools = (drafts[start : start + most] for start in range(0, len(drafts), most))
-    return [(pool, ballots(pool, searcher.task.same_answer)) for pool in pools]
+    return [(pool, canonical_answers(pool, searcher.task.same_answer)) for pool in pools]
 
 
-def _pick(way: Way, drafts: list[Draft], cast: Ballots) -> Found:
+def _pick(way: Way, drafts: list[Draft], answers: Answers) -> Found:
     by = way.path_score
-    picked = best_of_n(drafts, by) if by and way.method == "best_of_n" else vote(drafts, cast, by)
+    picked = best_of_n(drafts, by) if by and way.method == "best_of_n" else vote(drafts, answers, by)
     rejected = sum(len(draft.tokens) for draft in drafts) - len(picked.tokens)
     return Found(picked, rejected, sum(draft.judge_tokens for draft in drafts) if by else 0)

@@ -1,23 +1,21 @@
 """Solves a user's problems outside a run, for the `solve` command and `Solver`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
 from typing import Literal, TypedDict
 
 from pydantic import NonNegativeFloat, PositiveInt
 
 from stepwiser_jax.judging.interface import StepJudge
-from stepwiser_jax.judging.judge import SHARD, StepJudgment, describe_step
+from stepwiser_jax.judging.judge import SHARD, StepJudgment, describe_steps
 from stepwiser_jax.method.paths import PathScore
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.settings import Settings
 from stepwiser_jax.sampling.requests import Sampling
 from stepwiser_jax.search.chunk_reset import Search, chunk_reset
-from stepwiser_jax.search.drafts import Found, Searcher
+from stepwiser_jax.search.drafts import Draft, Found, Searcher
 from stepwiser_jax.search.methods import BRANCHES, UNGUIDED, Method, Way, search
 from stepwiser_jax.search.policy import Policy
-from stepwiser_jax.tasks.maths import Maths
-from stepwiser_jax.tasks.task import Problem
+from stepwiser_jax.tasks.task import Problem, Task
 
 
 class SolveConfig(Settings):
@@ -30,7 +28,7 @@ class SolveConfig(Settings):
 
 
 class Solved(TypedDict):
-    status: Literal["ok", "truncated"]
+    status: Literal["ok", "truncated", "too_long"]
     answer: str | None
     solution: str
     chunks: list[str]
@@ -42,38 +40,34 @@ def solve(
     config: SolveConfig,
     policy: Policy,
     judge: StepJudge | None,
+    task: Task,
     problems: Sequence[str],
     watch: Callable[[list[Search]], None] | None = None,
 ) -> Iterator[Solved]:
     """With `watch`, chunk-reset shows each batch of problems to it after every round."""
     if judge is None and config.method not in UNGUIDED:
         raise UserError(f"{config.method} needs a judge")
-    if unfit := [at for at, text in enumerate(problems) if not policy.fits(text)]:
-        raise UserError(
-            f"problem {unfit[0] + 1} fills the policy's context of {policy.sampler.arch.context} tokens"
-        )
     way = Way.of(config.method, config.size, config.path_score)
-    with closing(Maths({}, {})) as task:
-        searcher = Searcher(policy, judge, task, Sampling(config.seed, config.temperature), config.max_tokens)
-        for start in range(0, len(problems), SHARD):
-            searcher.forget()
-            posed = [Problem(text, "") for text in problems[start : start + SHARD]]
-            starts = {problem.id: searcher.start(problem) for problem in posed}
-            if watch and way.method == "chunk_reset":
-                found = chunk_reset(searcher, list(starts.values()), way.size, watch)
-            else:
-                found = search(searcher, list(starts.values()), [way], BRANCHES)[way]
-            by_id = dict(zip(starts, found, strict=True))
-            yield from (_describe(policy, by_id[problem.id]) for problem in posed)
+    searcher = Searcher(policy, judge, task, Sampling(config.seed, config.temperature), config.max_tokens)
+    for start in range(0, len(problems), SHARD):
+        searcher.forget()
+        shard = [Problem(text, "") for text in problems[start : start + SHARD]]
+        starts = {problem.id: searcher.start(problem) for problem in shard if policy.fits(problem.text)}
+        if watch and way.method == "chunk_reset":
+            found = chunk_reset(searcher, list(starts.values()), way.size, watch)
+        else:
+            found = search(searcher, list(starts.values()), [way], BRANCHES)[way]
+        by_id = dict(zip(starts, found, strict=True))
+        yield from (_describe(policy, by_id.get(each.id) or Found(Draft(each, []))) for each in shard)
 
 
 def _describe(policy: Policy, found: Found) -> Solved:
     draft = found.draft
     return Solved(
-        status="truncated" if draft.stop == "length" else "ok",
+        status="too_long" if not draft.prompt else "truncated" if draft.stop == "length" else "ok",
         answer=draft.answer,
         solution=policy.text(draft.tokens),
         chunks=draft.steps,
-        steps=list(map(describe_step, draft.replies)),
+        steps=describe_steps(draft.steps, draft.replies),
         tokens=found.tokens,
     )

@@ -9,6 +9,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from stepwiser_jax.data.overlap import ProblemSet
 from stepwiser_jax.data.predictions import from_judgments, save_predictions
 from stepwiser_jax.data.solutions import Item, read_items
+from stepwiser_jax.judging.interface import Decoding
 from stepwiser_jax.judging.judge import SHARD, judge_solutions
 from stepwiser_jax.judging.scoring import score
 from stepwiser_jax.method.chunks import segment
@@ -102,7 +103,7 @@ class Inputs:
     validation: Hashed[Problem]
     lent: list[Folder]
     """They hold what the judge or its start learnt from in other runs, whose problems may not be this one's."""
-    code: int = 1
+    code: int = 2
 
     @property
     def unused(self) -> set[str]:
@@ -122,10 +123,10 @@ class Inputs:
 
     def _predict(self, model: Model, name: str, folder: Folder) -> list[Row]:
         config, items, judge = self.evaluate, self.items, self.training.serve(model)
-        seed = seed_of(self.training.seed, "evaluate")
+        decoding = Decoding(seed_of(self.training.seed, "evaluate"), config.temperature, config.votes)
 
         def predict(shard: list[Item]) -> list[Row]:
-            judgments = judge_solutions(judge, shard, seed, config.temperature, True, config.votes)
+            judgments = judge_solutions(judge, shard, decoding, stop_at_error=True)
             return [{"id": item.id, **judgment} for item, judgment in zip(shard, judgments, strict=True)]
 
         folder.fill(name, items, SHARD, predict)
@@ -133,7 +134,7 @@ class Inputs:
             # Chosen by its label alone, and judged as the `judge` command would.
             shown = next((item for item in items if 0 < item.label < len(item.steps) - 1), items[0])
             folder.write("items", [{"id": each.id, "subset": each.subset, **_truth(each)} for each in items])
-            folder.write("example", [{**judge_solutions(judge, [shown])[0], **_truth(shown)}])
+            folder.write("example", [{**next(judge_solutions(judge, [shown])), **_truth(shown)}])
         return list(folder.rows(name))
 
 

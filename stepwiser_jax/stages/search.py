@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from stepwiser_jax.judging.loading import load_judge
+from stepwiser_jax.judging.loading import is_prompted, load_judge
 from stepwiser_jax.method.metrics import percent, rate
 from stepwiser_jax.method.paths import PathScore
 from stepwiser_jax.model.handles import Handle
@@ -70,8 +70,9 @@ class SearchConfig(Settings):
 
 def inputs(flow: "Workflow") -> "Inputs":
     c = flow.config
+    code = 3 if is_prompted(flow.judge) else 2
     return Inputs(
-        c.search, flow.policy, flow.judge, flow.checker, flow.problems("test"), flow.devices, c.seed
+        c.search, flow.policy, flow.judge, flow.checker, flow.problems("test"), flow.devices, c.seed, code
     )
 
 
@@ -84,7 +85,7 @@ class Inputs:
     test: Hashed[Problem]
     devices: Devices
     seed: int
-    code: int = 1
+    code: int
 
     @property
     def unused(self) -> set[str]:
@@ -190,6 +191,7 @@ def _summarise(rows: Sequence[Row]) -> dict[str, Any]:
         **rate("plain_accuracy", plain),
         **rate("chunk_reset_accuracy", searched),
         **rate("gain", [after - before for before, after in zip(plain, searched, strict=True)]),
+        "judge_prompts_counted": True,
         "tokens_per_problem": {name: round(count, 1) for name, count in tokens.items()},
         "truncated": {
             way: sum(row[way]["status"] == "truncated" for row in rows) for way in ("plain", "chunk_reset")

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from stepwiser_jax.data.solutions import Solution
-from stepwiser_jax.judging.judge import best_first, judge_in_shards, ranking_score
-from stepwiser_jax.judging.loading import load_judge
-from stepwiser_jax.method.paths import PathScore
+from stepwiser_jax.judging.judge import judge_solutions
+from stepwiser_jax.judging.loading import is_prompted, load_judge
+from stepwiser_jax.method.paths import PathScore, path_score, rank
 from stepwiser_jax.method.prompts import policy_prompt
 from stepwiser_jax.model.handles import Handle, Trained
 from stepwiser_jax.runtime import hosts
@@ -45,14 +45,15 @@ class SelectConfig(sft.SftConfig):
     """Of those responses."""
     max_tokens: PositiveInt = 8192
     """Of a response."""
-    path_score: PathScore = "mean"
-    """What a problem's correct responses are ranked by."""
+    path_score: PathScore = "min"
+    """A problem's correct responses are ranked by this score. The paper's is `mean`, which rewards padding."""
     test: MeasurementConfig = MeasurementConfig()
 
 
 def inputs(flow: "Workflow") -> "Inputs":
     c, train, test = flow.config, flow.problems("train"), flow.problems("test")
-    return Inputs(c.select, flow.policy, flow.judge, flow.checker, train, test, flow.devices, c.seed)
+    code = 2 if is_prompted(flow.judge) else 1
+    return Inputs(c.select, flow.policy, flow.judge, flow.checker, train, test, flow.devices, c.seed, code)
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Inputs:
     test: Hashed[Problem]
     devices: Devices
     seed: int
-    code: int = 1
+    code: int
 
     def run(self, folder: Folder) -> dict[str, Any]:
         config, devices = self.select, self.devices
@@ -76,7 +77,7 @@ class Inputs:
                 "the policy solved none of the problems; raise select.problems or select.responses"
             )
         if unjudged := sum(row["unjudged"] for row in rows):
-            log.warning(f"{unjudged} correct responses are too long for the judge, and rank last")
+            log.warning(f"{unjudged} correct responses have a step with no verdict, and rank last")
         summary = {
             "solutions": len(rows),
             "chosen_alike": sum(row["judge"]["tokens"] == row["outcome"]["tokens"] for row in rows),
@@ -111,18 +112,18 @@ class Inputs:
                 for row, responses in zip(rows, correct, strict=True)
                 for tokens in responses
             ]
-            judgments, chosen = judge_in_shards(judge, solutions), []
+            judgments, chosen = judge_solutions(judge, solutions), []
             for row, responses in zip(rows, correct, strict=True):
                 scored: list[Row] = [
                     {
                         "tokens": tokens,
                         "text": policy.sampler.tokenizer.decode(tokens),
-                        "score": ranking_score(judgment, config.path_score),
+                        "score": path_score(judgment["steps"], config.path_score),
                     }
                     for tokens, judgment in zip(responses, judgments, strict=False)
                 ]
                 if scored:
-                    best = min(scored, key=lambda each: best_first(each["score"]))
+                    best = max(scored, key=lambda each: rank(True, each["score"]))
                     counts = {
                         "correct": len(scored),
                         "unjudged": sum(each["score"] is None for each in scored),

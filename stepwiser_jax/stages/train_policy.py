@@ -10,8 +10,10 @@ import numpy as np
 import pydantic
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from stepwiser_jax.judging.loading import load_judge
+from stepwiser_jax.judging.judge import describe_steps
+from stepwiser_jax.judging.loading import is_prompted, load_judge
 from stepwiser_jax.method.credit import Rewarded, gaming, step_advantages
+from stepwiser_jax.method.paths import path_score
 from stepwiser_jax.model.architecture import Weights
 from stepwiser_jax.model.handles import Handle
 from stepwiser_jax.runtime import hosts
@@ -64,7 +66,8 @@ class TrainPolicyConfig(GrpoConfig):
 def inputs(flow: "Workflow") -> "Inputs":
     c, train, test = flow.config, flow.problems("train"), flow.problems("test")
     judge = flow.judge if c.train_policy.step_weight else None
-    return Inputs(c.train_policy, flow.policy, judge, flow.checker, train, test, flow.devices, c.seed)
+    code = 2 if is_prompted(judge) else 1
+    return Inputs(c.train_policy, flow.policy, judge, flow.checker, train, test, flow.devices, c.seed, code)
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,7 @@ class Inputs:
     test: Hashed[Problem]
     devices: Devices
     seed: int
-    code: int = 1
+    code: int
 
     def run(self, folder: Folder) -> dict[str, Any]:
         config, devices, task = self.train_policy, self.devices, self.checker.task
@@ -179,18 +182,12 @@ class PolicyStep:
             for draft, status in zip(drafts, statuses, strict=True)
         ]
         for row, draft in zip(rows, drafts, strict=True) if self.searcher.judge else ():
-            row["unjudged"] = unread = not all(draft.replies)
-            row["judge_score"], row["positive_steps"] = (
-                None if unread else draft.score(by) for by in ("mean", "count")
-            )
+            row["unjudged"] = draft.score("mean") is None
+            row["judge_score"], row["positive_steps"] = draft.score("mean"), draft.score("count")
         return means(list(itertools.chain(*hosts.gather(rows))))
 
 
-def chunk_rewards(draft: Draft) -> list[float] | None:
+def chunk_rewards(draft: Draft) -> list[float | None]:
     """The judge's scores. An end with no answer earns nothing, or stopping early would be the safest step."""
-    if not draft.steps:
-        return [0.0]
-    if not all(draft.replies):
-        return None
-    *scores, last = (reply.score or 0.0 for reply in draft.replies if reply)
-    return [*scores, last if draft.answer is not None else 0.0]
+    scores = [path_score([step], "mean") for step in describe_steps(draft.steps, draft.replies)]
+    return scores if draft.answer is not None else [*scores[:-1], 0.0]

@@ -22,7 +22,7 @@ _UNKNOWN = "not recorded"
 UNCHECKED = (
     "format 1 kept no rollout's tokens, so they can't be graded again; --redo samples draws them again"
 )
-_KEPT = "as format 1's rules cut and graded it; --redo {} applies today's"
+_KEPT = "as format 1's rules cut, graded and scored it; --redo {} applies today's"
 
 
 class Present(NamedTuple):
@@ -58,6 +58,11 @@ def upgrade_stage(path: epath.Path, stage: str, record: Record, present: Present
     inputs = _upgraded(stage, old, _facts(path.parent.parent, old, present), present)
     kept = stage in ("segment", "search", "select", "train_policy")
     note = UNCHECKED if stage == "annotate" else _KEPT.format(stage) if kept else None
+    summary = read_record(path / "done.json")["summary"] if (path / "done.json").exists() else {}
+    if stage == "search" and summary:  # Only a count differs, which an unfinished one would mix with today's.
+        inputs["code"], note = 2, f"its tokens leave out the judge's prompts, and it is {note}"
+    if stage == "evaluate" and not summary.get("too_long"):  # Version 1 judged no step of such items.
+        inputs["code"] = 2
     return record | {"inputs": inputs, "attempt": 0, "note": note, "version_1": old}
 
 

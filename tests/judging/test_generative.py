@@ -7,7 +7,7 @@ import pytest
 from stepwiser_jax import Judge, UserError
 from stepwiser_jax.data.solutions import Item, Solution
 from stepwiser_jax.judging.generative import GenerativeJudge
-from stepwiser_jax.judging.interface import JudgeConfig, Reply
+from stepwiser_jax.judging.interface import Decoding, JudgeConfig, Query, Reply
 from stepwiser_jax.judging.judge import judge_solutions
 from stepwiser_jax.judging.stepwise import majority
 from stepwiser_jax.method.prompts import Prompts
@@ -22,7 +22,7 @@ from tests.tiny import copy_of, plain_logprobs
 SHORT = "{{ problem }}{{ chunk }}"
 
 
-def scripted(tokenizer, write, **settings):
+def scripted(tokenizer, write, prompted=False, **settings):
     """`write(last chunk)` gives the parts of the reply, each tokenised apart. A verdict draw is Positive."""
 
     def script(request, sampling):
@@ -31,7 +31,9 @@ def scripted(tokenizer, write, **settings):
         chunk = tokenizer.decode(request.prompt).rpartition("<chunk>")[2].partition("</chunk>")[0]
         return [token for part in write(chunk) for token in tokenizer.encode(part)] + [tokenizer.end_id]
 
-    return GenerativeJudge(ScriptedSampler(tokenizer, script), Prompts().judge, JudgeConfig(**settings))
+    return GenerativeJudge(
+        ScriptedSampler(tokenizer, script), Prompts().judge, JudgeConfig(**settings), prompted
+    )
 
 
 def by_content(chunk):
@@ -54,11 +56,12 @@ def test_every_step_gets_one_judgment_whatever_it_holds(smollm2_tokenizer):
     assert (result["status"], result["first_error"]) == ("ok", 3)
     assert [step["verdict"] for step in result["steps"]] == ["positive"] * 3 + ["negative", None]
     assert result["steps"][0] == {
+        "text": "a\n\nb",
         "verdict": "positive",
         "score": pytest.approx(math.exp(-0.25)),
         "analysis": "Checked.",
     }
-    assert result["steps"][4] == {"verdict": None, "score": None, "analysis": "Hmm."}
+    assert result["steps"][4] == {"text": steps[4], "verdict": None, "score": None, "analysis": "Hmm."}
 
 
 @pytest.mark.parametrize("stop_at_error", [False, True])
@@ -69,7 +72,7 @@ def test_the_prompts_of_one_solution_share_a_prefill(tiny, mesh, monkeypatch, st
     monkeypatch.setattr(judge, "_as_written", lambda *_: Reply(True, None))
     monkeypatch.setattr(judge, "_stream", partial(judge._stream, scores=False))
     solution = Solution(0, "1234567890" * 3, ["1234567890"] * 5)
-    assert len(judge_solutions(judge, [solution], stop_at_error=stop_at_error)[0]["steps"]) == 5
+    assert len(next(judge_solutions(judge, [solution], stop_at_error=stop_at_error))["steps"]) == 5
     # Each prompt may repeat the page in which it leaves the others.
     assert 80 <= sampler.counts.prefilled <= 80 + 5 * 4
 
@@ -87,7 +90,7 @@ def test_solutions_that_overflow_the_cache_still_take_about_one_prefill_each(
         sampler = Sampler(tiny, mesh, config)
         judge = GenerativeJudge(sampler, template, JudgeConfig(max_tokens=3, force_verdict=True))
         monkeypatch.setattr(judge, "_as_forced", lambda *_: Reply(True, None))
-        results = judge_solutions(judge, solutions, temperature=1, stop_at_error=stop_at_error)
+        results = list(judge_solutions(judge, solutions, Decoding(0, 1), stop_at_error))
         return [[step["score"] for step in result["steps"]] for result in results], sampler.counts.prefilled
 
     (scores, prefilled), (expected, least) = judged(512), judged(8192)
@@ -105,13 +108,50 @@ def test_a_greedy_judge_is_asked_once_about_a_start_that_solutions_share(smollm2
 
 
 def test_stopping_at_the_first_error_changes_no_prediction(smollm2_tokenizer):
-    cases = [["a", "bad", "c"], ["mumble", "bad"], ["a", "b"], ["bad", "word " * 3000]]
+    cases = [["a", "bad", "c"], ["mumble", "bad"], ["a", "b"], ["a", "word " * 3000], ["bad", "word " * 3000]]
     judge, solutions = scripted(smollm2_tokenizer, by_content), [Solution(0, "p", steps) for steps in cases]
     for stop in False, True:
-        results = judge_solutions(judge, solutions, stop_at_error=stop)
-        expected = [("ok", 1), ("unparsable", None), ("ok", -1), ("too_long", None)]
+        results = list(judge_solutions(judge, solutions, stop_at_error=stop))
+        expected = [("ok", 1), ("unparsable", None), ("ok", -1), ("too_long", None), ("ok", 0)]
         assert [(result["status"], result["first_error"]) for result in results] == expected
-    assert [len(result["steps"]) for result in results] == [2, 1, 2, 2]
+    assert [len(result["steps"]) for result in results] == [2, 1, 2, 2, 1]
+    assert [step["verdict"] for step in results[3]["steps"]] == ["positive", None]
+
+
+def test_a_huge_solution_is_not_tokenised(smollm2_tokenizer, monkeypatch):
+    judge, lengths, prompt = scripted(smollm2_tokenizer, by_content), [], smollm2_tokenizer.prompt
+    monkeypatch.setattr(smollm2_tokenizer, "prompt", lambda text: lengths.append(len(text)) or prompt(text))
+    results = Judge(judge).judge_many(
+        [("p", ["ab " * 3000] * 900), ("p", ["a", "b" * 10**6]), ("p" * 10**6, ["a"])]
+    )
+    assert {result["status"] for result in results} == {"too_long"}
+    assert sum(lengths) < 20_000
+
+
+@pytest.mark.parametrize("written", ["Hmm.", "So \\boxed{18}", "on and " * 30])
+def test_only_a_prompted_judge_is_asked_for_a_verdict_that_it_left_out(smollm2_tokenizer, written):
+    def write(chunk):
+        return [written] if chunk == "odd" else by_content(chunk)
+
+    prompted, trained = (scripted(smollm2_tokenizer, write, flag, max_tokens=20) for flag in (True, False))
+    result = Judge(prompted).judge("p", ["odd", "bad"])
+    assert (result["first_error"], [step.get("forced") for step in result["steps"]]) == (1, [True, None])
+    asked = next(each for each in prompted.sampler.requests if each.id[2:] == (0, "verdict"))
+    assert smollm2_tokenizer.decode(asked.prompt).endswith(result["steps"][0]["analysis"][-4:] + "\n\\boxed{")
+    assert Judge(trained).judge("p", ["odd"])["status"] == "unparsable"
+    assert trained.reply({(0,): trained.prompt("p", ["odd"])}, 0, 1, scores=False)[0].verdict is None
+
+
+def test_a_step_is_charged_for_its_reply_and_for_what_its_prompt_adds(smollm2_tokenizer):
+    judge, steps = scripted(smollm2_tokenizer, by_content), ["one two", "three " * 40]
+    queries = [Query((0,), "p", steps), Query((1,), "p", steps, last_only=True)]
+    replies = dict(judge.judge(queries, Decoding()))
+    written = len(smollm2_tokenizer.encode(by_content("")[0])) + 1
+    first, both = (len(judge.prompt("p", steps[:count])) for count in (1, 2))
+    assert replies[0][0].tokens == first + written
+    assert (
+        both - first <= replies[0][1].tokens - written == replies[1][0].tokens - written < both - first + 10
+    )
 
 
 def test_a_reply_that_is_cut_off_has_no_verdict(smollm2_tokenizer):
@@ -207,7 +247,7 @@ def test_the_majority_decides_and_the_mean_score_breaks_a_tie(cast, verdict, sco
 def test_each_vote_is_drawn_apart(smollm2_tokenizer):
     replies = iter(["bad", "a", "a", "bad", "bad", "a"])
     judge = scripted(smollm2_tokenizer, lambda _: by_content(next(replies)))
-    [result] = judge_solutions(judge, [Solution(0, "p", ["a", "b"])], temperature=1, votes=3)
+    [result] = judge_solutions(judge, [Solution(0, "p", ["a", "b"])], Decoding(0, 1, votes=3))
     assert [step["verdict"] for step in result["steps"]] == ["positive", "negative"]
     assert len({request.id for request in judge.sampler.requests[:6]}) == 6
 

@@ -8,7 +8,7 @@ import transformers
 
 from stepwiser_jax import Judge
 from stepwiser_jax.judging import one_pass
-from stepwiser_jax.judging.interface import JudgeConfig
+from stepwiser_jax.judging.interface import Decoding, JudgeConfig, Query
 from stepwiser_jax.judging.one_pass import OnePassJudge
 from stepwiser_jax.model import huggingface
 from stepwiser_jax.model.model import Model
@@ -57,6 +57,18 @@ def test_a_classifier_gives_transformers_probabilities_for_all_steps_in_one_pass
         )
 
 
+def test_the_steps_that_fit_are_judged_and_charged_for_what_is_read(pair, mesh, monkeypatch):
+    judge = OnePassJudge(pair["classifier"][1], mesh, "{{ problem }}", THREE)
+    judge.longest_prompt = len(judge.prompt("p", STEPS[:3]))
+    queries = [Query((0,), "p", [*STEPS, "1" * 10**6]), *(Query((n,), "p", STEPS[:n], True) for n in (2, 4))]
+    encode = judge._tokenizer.encode
+    monkeypatch.setattr(judge._tokenizer, "encode", lambda text: encode(text) if len(text) < 10**5 else 1 / 0)
+    whole, [second], past = dict(judge.judge(queries, Decoding())).values()
+    assert (len(whole), past, second.score) == (3, [], whole[1].score)
+    assert sum(reply.tokens for reply in whole) == judge.longest_prompt
+    assert second.tokens == len(judge.prompt("p", STEPS[:2]))
+
+
 def test_prompts_in_any_order_and_of_any_length_get_their_own_scores(pair, mesh, monkeypatch):
     monkeypatch.setattr(one_pass, "_SHORTEST_ROW", 64)
     reference, model = pair["discriminative"]
@@ -78,7 +90,7 @@ def test_the_loss_is_pytorchs_on_the_taught_steps_only(pair, mesh, config):
     reference, model = pair[config.kind]
     judge = OnePassJudge(model, mesh, "{{ problem }}", config)
     taught = {0: ("positive", 1.0), 3: ("neutral" if config is THREE else "negative", 0.5)}
-    example = judge.example("p", STEPS, [True] * 3, taught)
+    example = judge.example("p", STEPS, taught)
     expected = 0
     for at, target in {0: 1, 3: 2 if config is THREE else 0}.items():
         logits = reference(torch.tensor([judge.prompt("p", STEPS[: at + 1])])).logits[0, -1]
@@ -93,12 +105,13 @@ def test_the_loss_is_pytorchs_on_the_taught_steps_only(pair, mesh, config):
 def test_the_discriminative_chat_is_the_tokenizers_own(smollm2, smollm2_tokenizer, tiny, mesh):
     model = dataclasses.replace(tiny, tokenizer=smollm2_tokenizer)
     judge = OnePassJudge(model, mesh, "Check {{ problem }}", JudgeConfig(kind="discriminative"))
-    example = judge.example("p", ["a", "b", "c"], [False, True], {0: ("negative", 1), 2: ("positive", 1)})
-    texts = ["Check p\n<chunk>a</chunk>", "-", "<chunk>b</chunk>", "+", "<chunk>c</chunk>"]
+    example = judge.example("p", ["a", "b", "c"], {0: ("negative", 1), 2: ("positive", 1)})
+    texts = ["Check p\n<chunk>a</chunk>", "+", "<chunk>b</chunk>", "+", "<chunk>c</chunk>"]
     turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
     chat = transformers.AutoTokenizer.from_pretrained(smollm2).apply_chat_template(
         turns, add_generation_prompt=True
     )
     assert [*example.prompt, *example.response[:-1]] == chat["input_ids"]
     assert smollm2_tokenizer.decode(np.array(example.targets)[example.trained]) == "-+"
+    assert judge.prompt("p", ["a", "b", "c"]) == chat["input_ids"]  # It is asked as it is trained.
     assert judge.prompt("p", ["a", "<|im_end|>"]).count(smollm2_tokenizer.end_id) == 4

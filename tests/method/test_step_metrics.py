@@ -1,11 +1,8 @@
-import math
-
 import numpy as np
 import pytest
 from scipy import stats
 
 from stepwiser_jax.method.metrics import Outcome, f1_difference
-from stepwiser_jax.method.paths import path_scores
 from stepwiser_jax.method.step_metrics import JudgedStep, balanced_accuracy, calibration
 
 
@@ -59,11 +56,3 @@ def test_the_calibration_error_is_the_area_between_the_curves(power, error):
     found = calibration([*steps, JudgedStep("p", 0, True, True, 1.0), JudgedStep("p", 0, True, None, None)])
     assert found["error"] == pytest.approx(error, abs=0.8)
     assert sum(each["steps"] for each in found["bins"]) == 50_001
-
-
-def test_path_scores():
-    found = path_scores(["positive", "neutral", "negative", "positive"], [0.9, 0.3, 0.2, 0.6])
-    assert found == pytest.approx(
-        {"count": 2, "log_sum": math.log(0.0324), "mean": 0.5, "min": 0.2, "last": 0.6}
-    )
-    assert -math.inf < path_scores([None], [None])["log_sum"] < path_scores(["negative"], [1e-9])["log_sum"]

@@ -61,6 +61,18 @@ def test_rejected_chunks_are_drawn_again_and_the_best_stays_when_all_fail(smollm
     assert (len(shown), shown[-1]) == (18, "Answer: 1\n")
 
 
+@pytest.mark.parametrize("method", ["best_of_n", "weighted_vote"])
+def test_a_solution_with_no_verdict_ranks_between_the_judged_and_the_unanswered(smollm2_tokenizer, method):
+    solutions = [
+        "<chunk>a 0.9</chunk>",
+        "<chunk>a 1</chunk><chunk>\\boxed{1} ?</chunk>",
+        "<chunk>\\boxed{2} 0.1</chunk>",
+    ]
+    searcher, starts = scripted(smollm2_tokenizer, lambda key, _: solutions[key[2]])
+    picks = search(searcher, starts, [Way(method, size, "mean") for size in (2, 3)], 4).values()
+    assert [pick.draft.answer for [pick] in picks] == ["1", "2"]
+
+
 def test_a_policy_that_never_stops_is_truncated(tiny):
     searcher, starts = scripted(tiny.tokenizer, lambda *_: "<chunk></chunk>", max_tokens=10)
     for [found] in search(searcher, starts, [Way("chunk_reset", 3), Way("beam", 2, "min")], 2).values():

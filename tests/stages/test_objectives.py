@@ -66,5 +66,14 @@ def test_rewards_weights_and_the_fixed_length(step, analysis, malformed, tokens)
 def test_rejection_sampling_keeps_one_right_reply_to_a_prompt(tmp_path):
     cases, folder = grain.MapDataset.source(CASES), Folder(epath.Path(tmp_path))
     for judge in scripted(["-++", "++?", "?+-"]), scripted([]):  # The second time, from the store.
-        kept = right_replies(TrainJudgeConfig(group=3), judge, cases, 0, folder)
+        kept = right_replies(TrainJudgeConfig(group=3), judge, cases, True, 0, folder)
         assert list(kept) == [Example([5, 0], [1], advantage=1), Example([5, 2], [2], advantage=0.5)]
+
+
+def test_rejection_sampling_keeps_the_classes_balanced_when_the_model_favours_one(tmp_path):
+    cases = grain.MapDataset.source([Case([at % 2], ("negative", "positive")[at % 2], 1) for at in range(12)])
+    folder, config = Folder(epath.Path(tmp_path)), TrainJudgeConfig(group=2)
+    judge = scripted(["+-" if at < 4 else "++" for at in range(12)])
+    for balanced, positives in (True, 2), (False, 6):
+        kept = right_replies(config, judge, cases, balanced, 0, folder)
+        assert sorted(example.prompt[0] for example in kept) == [0, 0] + [1] * positives

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from stepwiser_jax.data.solutions import Solution
-from stepwiser_jax.judging.interface import JudgeConfig, StepJudge
+from stepwiser_jax.judging.interface import JudgeConfig, StepJudge, TrainableJudge
 from stepwiser_jax.judging.judge import SHARD, judge_solutions
 from stepwiser_jax.judging.loading import Card, make_judge
 from stepwiser_jax.method.prompts import Prompts
@@ -41,8 +41,23 @@ def inputs(flow: "Workflow") -> "Inputs":
     other = c.reuse.judge and find_model(c.reuse.judge, "judge")
     model = other or (c.model.handle(c.seed) if c.task.steps else flow.policy.model)
     prompt = c.judge.template(c.prompts)
+    # Version 1 showed a chat its earlier negative labels, and let rejection sampling lose the balance.
+    past_errors = c.label.flip or not (c.label.stop_at_negative or c.label.gold)
+    changed = (
+        past_errors
+        if c.judge.kind == "discriminative"
+        else c.train_judge.rejection_sampling and c.label.balance
+    )
     return Inputs(
-        c.train_judge, c.judge, prompt, model, flow.folder("label"), c.label.balance, flow.devices, c.seed
+        c.train_judge,
+        c.judge,
+        prompt,
+        model,
+        flow.folder("label"),
+        c.label.balance,
+        flow.devices,
+        c.seed,
+        2 if changed else 1,
     )
 
 
@@ -57,7 +72,7 @@ class Inputs:
     balanced: bool
     devices: Devices
     seed: int
-    code: int = 1
+    code: int
 
     @property
     def unused(self) -> set[str]:
@@ -80,7 +95,7 @@ class Inputs:
             raise UserError(f"reuse.judge is a classifier, so it can't start a {self.judge.kind} judge")
         return model
 
-    def serve(self, model: Model) -> StepJudge:
+    def serve(self, model: Model) -> TrainableJudge:
         return make_judge(model, self.judge, self.prompt, self.devices)
 
     def run(self, folder: Folder) -> dict[str, Any]:
@@ -100,7 +115,7 @@ class Inputs:
             config.steps * config.batch, self.balanced
         )
         if config.rejection_sampling:
-            examples = right_replies(config, judge, examples, seed, folder)
+            examples = right_replies(config, judge, examples, self.balanced, seed, folder)
         validation_cases = validation.by_step(config.validation_examples, balanced=True)
         held_out = {index: validation_cases[index] for index in hosts.share(range(len(validation_cases)))}
 

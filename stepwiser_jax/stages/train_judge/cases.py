@@ -10,7 +10,7 @@ import grain
 import numpy as np
 import pyarrow as pa
 
-from stepwiser_jax.judging.interface import Key, StepJudge
+from stepwiser_jax.judging.interface import Key, TrainableJudge
 from stepwiser_jax.judging.one_pass import OnePassJudge
 from stepwiser_jax.method.labels import balance
 from stepwiser_jax.method.verdicts import Rating
@@ -23,15 +23,13 @@ from stepwiser_jax.store.folders import Folder
 from stepwiser_jax.tasks.task import Split
 from stepwiser_jax.training.packing import Example
 
-_COLUMNS = ["problem", "chunks", "labels", "neutral", "confidence"]
+_COLUMNS = ["problem", "chunks", "neutral", "confidence"]
 
 
 class Step(NamedTuple):
     problem: str
     chunks: list[str]
     """Up to the one that is judged."""
-    earlier: list[bool]
-    """The labels of those before it; true where there is none."""
     rating: Rating
     confidence: float
 
@@ -53,10 +51,8 @@ class Steps:
     def __getitem__(self, index: int) -> Step:
         step, label = (self._examples[name][index].as_py() for name in ("step", "label"))
         [row] = self._solutions.slice(self.solution[index], 1).to_pylist()
-        flipped = label != row["labels"][step]
-        earlier = [each is None or each != flipped for each in row["labels"][:step]]
         rating: Rating = "negative" if not label else "neutral" if step in row["neutral"] else "positive"
-        return Step(row["problem"], row["chunks"][: step + 1], earlier, rating, row["confidence"][step])
+        return Step(row["problem"], row["chunks"][: step + 1], rating, row["confidence"][step])
 
 
 class Case(NamedTuple):
@@ -73,7 +69,7 @@ class Case(NamedTuple):
 class Cases:
     """Random examples whose prompts have one of the allowed `lengths`. `skipped` counts the others."""
 
-    judge: StepJudge
+    judge: TrainableJudge
     steps: Steps
     split: Split
     lengths: range
@@ -130,7 +126,7 @@ class Cases:
     def _whole(self, steps: Sequence[Step]) -> Example:
         assert isinstance(self.judge, OnePassJudge)
         taught = {len(step.chunks) - 1: self._lesson(step) for step in steps}
-        return self.judge.example(steps[-1].problem, steps[-1].chunks, steps[-1].earlier, taught)
+        return self.judge.example(steps[-1].problem, steps[-1].chunks, taught)
 
     def _lesson(self, step: Step) -> tuple[Rating, float]:
         """To a judge of two classes, a neutral step is positive."""
@@ -138,7 +134,7 @@ class Cases:
         return rating, step.confidence if self.weighted else 1.0
 
 
-def step_accuracy(judge: StepJudge, cases: dict[int, Case], seed: int, temperature: float) -> float:
+def step_accuracy(judge: TrainableJudge, cases: dict[int, Case], seed: int, temperature: float) -> float:
     """The mean of the accuracies on each class, in percent, over all hosts' `cases`."""
     prompts: dict[Key, list[int]] = {(index,): case.prompt for index, case in cases.items()}
     pairs = zip(cases.values(), judge.reply(prompts, seed, temperature, scores=False), strict=True)

@@ -8,7 +8,8 @@ import grain
 import numpy as np
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from stepwiser_jax.judging.interface import CLOSING_TOKENS, JudgeConfig, Key, Reply, StepJudge
+from stepwiser_jax.judging.interface import CLOSING_TOKENS, JudgeConfig, Key, TokenReply, TrainableJudge
+from stepwiser_jax.method.labels import balance
 from stepwiser_jax.model.architecture import Weights
 from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
@@ -68,7 +69,7 @@ class Grpo:
     """A reply earns 1 if its verdict is the label, and otherwise 0. With no analysis, a malformed one earns -1."""
 
     config: TrainJudgeConfig
-    judge: StepJudge
+    judge: TrainableJudge
     trainer: Trainer
     reference: Weights | None
     length: int
@@ -102,11 +103,11 @@ class Grpo:
             log.warning(f"the judge is collapsing at step {step + 1}: {symptom}")
         return metrics
 
-    def _rewards(self, case: Case, group: Sequence[Reply]) -> list[float]:
+    def _rewards(self, case: Case, group: Sequence[TokenReply]) -> list[float]:
         malformed = 0.0 if self.judge.config.analysis else -1.0
         return [malformed if reply.verdict is None else float(reply.verdict == case.label) for reply in group]
 
-    def _describe(self, batch: dict[int, Case], groups: dict[int, list[Reply]]) -> Metrics:
+    def _describe(self, batch: dict[int, Case], groups: dict[int, list[TokenReply]]) -> Metrics:
         replies = [reply for group in groups.values() for reply in group]
         sums = hosts.total(
             reward=sum(sum(self._rewards(case, groups[at])) for at, case in batch.items()),
@@ -132,8 +133,8 @@ class FineTuning:
 
 
 def draw_groups(
-    config: TrainJudgeConfig, judge: StepJudge, cases: dict[int, Case], seed: int
-) -> dict[int, list[Reply]]:
+    config: TrainJudgeConfig, judge: TrainableJudge, cases: dict[int, Case], seed: int
+) -> dict[int, list[TokenReply]]:
     prompts: dict[Key, list[int]] = {
         (at, member): case.prompt for at, case in cases.items() for member in range(config.group)
     }
@@ -142,9 +143,17 @@ def draw_groups(
 
 
 def right_replies(
-    config: TrainJudgeConfig, judge: StepJudge, cases: grain.MapDataset, seed: int, folder: Folder
+    config: TrainJudgeConfig,
+    judge: TrainableJudge,
+    cases: grain.MapDataset,
+    balanced: bool,
+    seed: int,
+    folder: Folder,
 ) -> grain.MapDataset:
-    """Rejection sampling: of the starting model's replies to each prompt, the first with the right verdict."""
+    """Rejection sampling: of the starting model's replies to each prompt, the first with the right verdict.
+
+    A model is right more often on the class that it favours, so what is kept is balanced again.
+    """
 
     def draw(places: list[int]) -> list[Row]:
         judge.forget()
@@ -156,12 +165,15 @@ def right_replies(
         return rows
 
     folder.fill("replies", range(len(cases)), _REPLY_SHARD, draw)
-    if not (rows := list(folder.rows("replies"))):
+    kept = [(row.pop("case"), row) for row in folder.rows("replies")]
+    if balanced:
+        kept = [kept[at] for at in balance([cases[at].label for at, _ in kept], seed)]
+    if not kept:
         raise UserError(
-            "the starting model gave no right verdict to fine-tune on; try judge.force_verdict=true"
+            "the starting model gave no right verdict to fine-tune on, for one class or both; "
+            "try judge.force_verdict=true, or a higher train_judge.group or train_judge.temperature"
         )
-    found = [(row.pop("case"), row) for row in rows]
-    return grain.MapDataset.source(found).map(
+    return grain.MapDataset.source(kept).map(
         lambda each: Example(**each[1] | {"prompt": cases[each[0]].prompt})
     )
 

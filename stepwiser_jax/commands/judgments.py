@@ -1,0 +1,103 @@
+"""Judges a command's solutions: with progress, and so that a killed command resumes."""
+
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from stepwiser_jax.data.solutions import Solution
+from stepwiser_jax.judging.interface import Decoding
+from stepwiser_jax.judging.judge import SHARD, judge_solutions
+from stepwiser_jax.judging.loading import find_judge, judge_identity, load_judge
+from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.hashing import fingerprint
+from stepwiser_jax.runtime.process import tune_process
+from stepwiser_jax.runtime.progress import log, progress, warn_once
+from stepwiser_jax.store.files import Row
+from stepwiser_jax.store.folders import Folder, scratch_folder
+
+_CODE = 1
+"""Raise it when a judge's replies change, so that no command resumes from older ones."""
+
+
+@contextmanager
+def judge_rows(
+    source: str,
+    solutions: Sequence[Solution],
+    stop_at_error: bool,
+    resume: bool,
+    temperature: float,
+    seed: int,
+    votes: int,
+    **changes: Any,
+) -> Iterator[Iterator[Row]]:
+    """With `resume`, each shard is stored until the caller has written its results."""
+    tune_process()
+    handle, decoding = find_judge(source), Decoding(seed, temperature, votes)
+    judge = load_judge(handle, **changes)
+    if votes > 1 and not (judge.samples and temperature):
+        raise UserError(
+            "--votes would all be the same: they need a generative judge, at a temperature above 0"
+        )
+    folder = None
+    if resume:
+        asked = [
+            (str(each.id), each.problem, each.steps, each.fault, getattr(each, "label", None))
+            for each in solutions
+        ]
+        inputs = {
+            "judge": judge_identity(handle, **changes),
+            "solutions": fingerprint(*map(fingerprint, asked)),
+        }
+        folder = scratch_folder(
+            "judgments", inputs | decoding._asdict() | {"stop": stop_at_error, "code": _CODE}
+        )
+
+    def rows() -> Iterator[Row]:
+        shards = {
+            f"judgments-{at // SHARD:05d}": solutions[at : at + SHARD]
+            for at in range(0, len(solutions), SHARD)
+        }
+        stored = _stored(folder) if folder else {}
+        if done := sum(map(len, stored.values())):
+            log.info(f"resuming: {done} solutions were judged before")
+        forced = steps = 0
+        with progress("judge", len(solutions), "solution", done) as advance:
+            for name, shard in shards.items():
+                if name not in stored:
+                    stored[name] = list(judge_solutions(judge, shard, decoding, stop_at_error, advance))
+                    if folder:
+                        _store(folder, name, stored[name])
+                for each, judgment in zip(shard, stored.pop(name), strict=True):
+                    forced += sum("forced" in step for step in judgment["steps"])
+                    steps += sum(step["verdict"] is not None for step in judgment["steps"])
+                    yield {"id": each.id, **judgment}
+        if forced:
+            log.info(
+                f"forced verdicts: the judge wrote none at {forced} of {steps} steps, and was asked for one"
+            )
+
+    yield rows()
+    sys.stdout.flush()
+    if folder:
+        with suppress(OSError):
+            folder.path.rmtree()
+
+
+def _stored(folder: Folder) -> dict[str, list[Any]]:
+    shards = {}
+    for name in folder.names("judgments"):
+        with suppress(UserError):  # A damaged one is judged again.
+            shards[name] = list(map(json.loads, folder.table(name)["judgment"].to_pylist()))
+    return shards
+
+
+def _store(folder: Folder, name: str, judgments: list[Any]) -> None:
+    """As JSON, since Parquet would give every step the fields that any has."""
+    try:
+        folder.write(name, [{"judgment": json.dumps(each)} for each in judgments])
+    except UserError:
+        warn_once(
+            f"can't write in {folder.path.parent}, so a killed command starts again; set XDG_CACHE_HOME"
+        )
