@@ -10,7 +10,8 @@ import numpy as np
 
 from stepwiser_jax.data.solutions import read_items
 from stepwiser_jax.judging.generative import GenerativeJudge
-from stepwiser_jax.judging.interface import JudgeConfig, Key
+from stepwiser_jax.judging.interface import Key
+from stepwiser_jax.judging.trainable import JudgeConfig
 from stepwiser_jax.method.chunks import tag
 from stepwiser_jax.method.prompts import Prompts, policy_prompt
 from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig

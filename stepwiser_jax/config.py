@@ -7,8 +7,7 @@ import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from stepwiser_jax.data.loading import TaskConfig
-from stepwiser_jax.judging.interface import JudgeConfig
-from stepwiser_jax.judging.judge import votes_fault
+from stepwiser_jax.judging.trainable import JudgeConfig
 from stepwiser_jax.method.prompts import Prompts
 from stepwiser_jax.model.handles import Handle, ModelConfig, find_model
 from stepwiser_jax.runtime.mesh import MeshConfig
@@ -190,6 +189,9 @@ class Config(Settings):
             "train_judge.together is for a classifier or a discriminative judge": (
                 training.together > 1 and not self.judge.one_pass
             ),
+            "evaluate.votes would all be the same: they need a generative judge, at a temperature above 0": (
+                self.evaluate.votes > 1 and (self.judge.one_pass or not self.evaluate.temperature)
+            ),
             "train_judge.together must divide train_judge.mini_batch": training.mini_batch
             % training.together,
             f"train_judge.{min(grpo_keys, default='')} is for GRPO, which doesn't train this judge": (
@@ -209,8 +211,6 @@ class Config(Settings):
                 self.task.steps and (label.gold or label.min_confidence or training.weigh_by_confidence)
             ),
         }
-        if fault := votes_fault(self.judge, self.evaluate.temperature, self.evaluate.votes):
-            raise ValueError(f"evaluate.votes: {fault}")
         if broken := [message for message, applies in faults.items() if applies]:
             raise ValueError("; ".join(broken))
         return self

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from etils import epath
 
-from stepwiser_jax.judging.interface import JudgeConfig
 from stepwiser_jax.judging.one_pass import OnePassJudge
+from stepwiser_jax.judging.trainable import JudgeConfig
 from stepwiser_jax.model import huggingface
 from stepwiser_jax.model.checkpoints import Checkpoints
 from stepwiser_jax.runtime.mesh import MeshConfig, make_mesh

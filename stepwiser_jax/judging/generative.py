@@ -6,17 +6,9 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from stepwiser_jax.judging.interface import (
-    CLOSING_TOKENS,
-    Decoding,
-    JudgeConfig,
-    Key,
-    Query,
-    Reply,
-    TokenReply,
-    may_fit,
-)
+from stepwiser_jax.judging.interface import Decoding, Key, Query, Reply
 from stepwiser_jax.judging.stepwise import StepQueue
+from stepwiser_jax.judging.trainable import CLOSING_TOKENS, JudgeConfig, TokenReply, may_fit
 from stepwiser_jax.method.prompts import judge_prompt
 from stepwiser_jax.method.verdicts import BOX, VERDICTS, parse_verdict
 from stepwiser_jax.runtime.errors import UserError

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NotRequired, TypedDict
 
 from stepwiser_jax.data.solutions import Fault, Item, Solution
-from stepwiser_jax.judging.interface import Decoding, JudgeConfig, Query, Reply, StepJudge
+from stepwiser_jax.judging.interface import Decoding, Query, Reply, StepJudge
 from stepwiser_jax.method.answers import final_answer
 from stepwiser_jax.method.chunks import untag
 from stepwiser_jax.method.paths import NO_ANSWER, PathScore, path_score
@@ -81,12 +81,6 @@ def solution_score(solution: Solution, judgment: Mapping[str, Any], by: PathScor
     if solution.fault or (score := path_score(judgment["steps"], by)) is None:
         return None
     return score if has_answer(solution) else score + NO_ANSWER[by]
-
-
-def votes_fault(config: JudgeConfig, temperature: float, votes: int) -> str | None:
-    if votes > 1 and (config.one_pass or not temperature):
-        return "several votes would all be the same: they need a generative judge, at a temperature above 0"
-    return None
 
 
 def describe_steps(texts: Sequence[str], replies: Sequence[Reply | None]) -> list[StepJudgment]:

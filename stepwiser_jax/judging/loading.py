@@ -4,8 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from stepwiser_jax.judging.generative import GenerativeJudge
-from stepwiser_jax.judging.interface import JudgeConfig, StepJudge, TrainableJudge
+from stepwiser_jax.judging.interface import StepJudge
 from stepwiser_jax.judging.one_pass import OnePassJudge
+from stepwiser_jax.judging.trainable import JudgeConfig, TrainableJudge
 from stepwiser_jax.method.prompts import Prompts
 from stepwiser_jax.model.handles import Handle, Pretrained, Trained, find_model
 from stepwiser_jax.model.model import Model, Precision

@@ -15,7 +15,8 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from stepwiser_jax.judging.interface import Decoding, JudgeConfig, Key, Query, Reply, TokenReply, may_fit
+from stepwiser_jax.judging.interface import Decoding, Key, Query, Reply
+from stepwiser_jax.judging.trainable import JudgeConfig, TokenReply, may_fit
 from stepwiser_jax.method.chunks import CLOSE, OPEN, escape
 from stepwiser_jax.method.prompts import policy_prompt
 from stepwiser_jax.method.verdicts import Rating

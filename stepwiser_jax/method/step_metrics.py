@@ -65,11 +65,11 @@ def calibration(steps: Sequence[JudgedStep]) -> dict[str, Any] | None:
         for at in range(_BINS)
     ]
     return {
-        "error": percent(float(sum(abs(said - found) for said, found, _ in bins)), len(scored)),
+        "error": percent(float(sum(abs(said - right) for said, right, _ in bins)), len(scored)),
         "brier": round(float(np.mean((chances - labels) ** 2)), 6),
         "bins": [
-            {"steps": count, "predicted": percent(float(said), count), "right": percent(float(found), count)}
-            for said, found, count in bins
+            {"steps": count, "predicted": percent(float(said), count), "right": percent(float(right), count)}
+            for said, right, count in bins
         ],
     }
 

@@ -179,13 +179,15 @@ def _searching(models: Models, response: float) -> list[Cost]:
     """In whole solutions a problem. Chunk-reset is taken to draw each chunk twice."""
     policy, judge = models.policy, models.guide
     c, a = policy.config, policy.config.forecast
-    ways, problems = c.search.ways(), c.search.problems or 1000
+    strategies, problems = c.search.strategies(), c.search.problems or 1000
     stepwise = sum(
-        way.size if way.method == "beam" else 2 for way in ways if way.method in ("beam", "chunk_reset")
+        strategy.size if strategy.method == "beam" else 2
+        for strategy in strategies
+        if strategy.method in ("beam", "chunk_reset")
     )
-    pooled = [way for way in ways if way.method in PICKERS]
-    drawn = max((way.size for way in pooled), default=0)
-    judged = max((way.size for way in pooled if way.path_score), default=0)
+    pooled = [strategy for strategy in strategies if strategy.method in PICKERS]
+    drawn = max((strategy.size for strategy in pooled), default=0)
+    judged = max((strategy.size for strategy in pooled if strategy.path_score), default=0)
     return [
         policy.sampling((1 + stepwise + drawn) * problems, response, a.prompt_tokens, 1),
         _judging(judge, stepwise * problems * a.chunks, response, 1 if c.judge.one_pass else a.chunks),

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from stepwiser_jax.judging.interface import Key
 from stepwiser_jax.method.paths import PathScore
-from stepwiser_jax.search.drafts import Attempt, Draft, Found, Searcher
+from stepwiser_jax.search.drafts import Attempt, Draft, Result, Searcher
 
 
 def beam_search(
     searcher: Searcher, starts: Sequence[Draft], size: int, branches: int, by: PathScore
-) -> list[Found]:
+) -> list[Result]:
     """Draws `size` chunks at the first step, keeps `size / branches` paths, and draws `branches` from each.
 
     A finished path keeps its place while it is among the best. Equal candidates are judged and kept once.
@@ -39,4 +39,4 @@ def beam_search(
                 each.draft for each in attempts.values()
             ]
             beams[key] = sorted(paths, key=lambda draft: draft.rank(by), reverse=True)[:width]
-    return [Found(best, written[key] - len(best.tokens), judged[key]) for key, (best, *_) in beams.items()]
+    return [Result(best, written[key] - len(best.tokens), judged[key]) for key, (best, *_) in beams.items()]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from stepwiser_jax.search.drafts import Attempt, Draft, Found, Searcher
+from stepwiser_jax.search.drafts import Attempt, Draft, Result, Searcher
 
 
 @dataclass
@@ -26,10 +26,10 @@ class Search:
         best.kept, self.draft = True, best.draft
         self.rounds += [] if self.draft.finished else [[]]
 
-    def found(self) -> Found:
+    def result(self) -> Result:
         tried = [attempt for attempts in self.rounds for attempt in attempts]
         rejected = sum(len(attempt.rollout.tokens) for attempt in tried if not attempt.kept)
-        return Found(self.draft, rejected, sum(attempt.judge_tokens for attempt in tried), self.rounds)
+        return Result(self.draft, rejected, sum(attempt.judge_tokens for attempt in tried), self.rounds)
 
 
 def chunk_reset(
@@ -37,7 +37,7 @@ def chunk_reset(
     starts: Sequence[Draft],
     attempts: int,
     watch: Callable[[list[Search]], None] = lambda _: None,
-) -> list[Found]:
+) -> list[Result]:
     """Searches all problems in step. When every attempt at a chunk is rejected, the best-scored one stays."""
     searches = [Search(start) for start in starts]
     while active := [search for search in searches if not search.draft.finished]:
@@ -48,7 +48,7 @@ def chunk_reset(
         for search, attempt in zip(active, tries, strict=True):
             search.consider(attempt, attempts)
         watch(searches)
-    return [search.found() for search in searches]
+    return [search.result() for search in searches]
 
 
 def _score(attempt: Attempt) -> float:

@@ -68,7 +68,7 @@ class Attempt:
         return self.reply.tokens if self.reply else 0
 
 
-class Found(NamedTuple):
+class Result(NamedTuple):
     """A method's solution, and the tokens that it took to find."""
 
     draft: Draft

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from stepwiser_jax.method.paths import PathScore
 from stepwiser_jax.search.beam import beam_search
 from stepwiser_jax.search.chunk_reset import chunk_reset
-from stepwiser_jax.search.drafts import Draft, Found, Searcher
+from stepwiser_jax.search.drafts import Draft, Result, Searcher
 from stepwiser_jax.search.picking import Answers, best_of_n, canonical_answers, vote
 
 Method = Literal["plain", "majority", "best_of_n", "weighted_vote", "chunk_reset", "beam"]
@@ -16,47 +16,50 @@ BRANCHES = 4
 PICKERS = ("majority", "best_of_n", "weighted_vote")
 
 
-class Way(NamedTuple):
+class Strategy(NamedTuple):
     method: Method
     size: int = 1
     """Whole solutions; for chunk-reset, attempts at a chunk; for beam search, candidates at a step."""
     path_score: PathScore | None = None
 
     @classmethod
-    def of(cls, method: Method, size: int, path_score: PathScore) -> "Way":
+    def of(cls, method: Method, size: int, path_score: PathScore) -> "Strategy":
         """Leaves out what the method has no use for."""
         scored = method not in (*UNGUIDED, "chunk_reset")
         return cls(method, 1 if method == "plain" else size, path_score if scored else None)
 
 
 def search(
-    searcher: Searcher, starts: Sequence[Draft], ways: Sequence[Way], branches: int
-) -> dict[Way, list[Found]]:
-    """The ways that pick among whole solutions share them. Each is charged for the ones that it looks at."""
-    pools = _pools(searcher, starts, [way for way in ways if way.method in PICKERS])
+    searcher: Searcher, starts: Sequence[Draft], strategies: Sequence[Strategy], branches: int
+) -> dict[Strategy, list[Result]]:
+    """The strategies that pick among whole solutions share them. Each is charged for the ones that it looks at."""
+    pools = _pools(searcher, starts, [strategy for strategy in strategies if strategy.method in PICKERS])
 
-    def find(way: Way) -> list[Found]:
-        match way.method:
+    def run(strategy: Strategy) -> list[Result]:
+        match strategy.method:
             case "plain":
                 return [
-                    Found(draft) for draft in searcher.complete({(s.problem.id, "plain"): s for s in starts})
+                    Result(draft) for draft in searcher.complete({(s.problem.id, "plain"): s for s in starts})
                 ]
             case "chunk_reset":
-                return chunk_reset(searcher, starts, way.size)
+                return chunk_reset(searcher, starts, strategy.size)
             case "beam":
-                assert way.path_score
-                return beam_search(searcher, starts, way.size, branches, way.path_score)
-        return [_pick(way, drafts[: way.size], answers) for drafts, answers in pools]
+                assert strategy.path_score
+                return beam_search(searcher, starts, strategy.size, branches, strategy.path_score)
+        return [_pick(strategy, drafts[: strategy.size], answers) for drafts, answers in pools]
 
-    return {way: find(way) for way in ways}
+    return {strategy: run(strategy) for strategy in strategies}
 
 
 def _pools(
-    searcher: Searcher, starts: Sequence[Draft], ways: Sequence[Way]
+    searcher: Searcher, starts: Sequence[Draft], strategies: Sequence[Strategy]
 ) -> list[tuple[list[Draft], Answers]]:
-    if not ways:
+    if not strategies:
         return []
-    most, judged = max(way.size for way in ways), max(way.size if way.path_score else 0 for way in ways)
+    most, judged = (
+        max(strategy.size for strategy in strategies),
+        max(strategy.size if strategy.path_score else 0 for strategy in strategies),
+    )
     drafts = searcher.complete({(s.problem.id, "sample", at): s for s in starts for at in range(most)})
     if places := [at for at in range(len(drafts)) if at % most < judged]:
         for at, draft in zip(places, searcher.judge_whole([drafts[at] for at in places]), strict=True):
@@ -65,8 +68,8 @@ def _pools(
     return [(pool, canonical_answers(pool, searcher.task.same_answer)) for pool in pools]
 
 
-def _pick(way: Way, drafts: list[Draft], answers: Answers) -> Found:
-    by = way.path_score
-    picked = best_of_n(drafts, by) if by and way.method == "best_of_n" else vote(drafts, answers, by)
+def _pick(strategy: Strategy, drafts: list[Draft], answers: Answers) -> Result:
+    by = strategy.path_score
+    picked = best_of_n(drafts, by) if by and strategy.method == "best_of_n" else vote(drafts, answers, by)
     rejected = sum(len(draft.tokens) for draft in drafts) - len(picked.tokens)
-    return Found(picked, rejected, sum(draft.judge_tokens for draft in drafts) if by else 0)
+    return Result(picked, rejected, sum(draft.judge_tokens for draft in drafts) if by else 0)

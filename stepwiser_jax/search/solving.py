@@ -12,8 +12,8 @@ from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.settings import Settings
 from stepwiser_jax.sampling.requests import Sampling
 from stepwiser_jax.search.chunk_reset import Search, chunk_reset
-from stepwiser_jax.search.drafts import Draft, Found, Searcher
-from stepwiser_jax.search.methods import BRANCHES, UNGUIDED, Method, Way, search
+from stepwiser_jax.search.drafts import Draft, Result, Searcher
+from stepwiser_jax.search.methods import BRANCHES, UNGUIDED, Method, Strategy, search
 from stepwiser_jax.search.policy import Policy
 from stepwiser_jax.tasks.task import Problem, Task
 
@@ -47,27 +47,27 @@ def solve(
     """With `watch`, chunk-reset shows each batch of problems to it after every round."""
     if judge is None and config.method not in UNGUIDED:
         raise UserError(f"{config.method} needs a judge")
-    way = Way.of(config.method, config.size, config.path_score)
+    strategy = Strategy.of(config.method, config.size, config.path_score)
     searcher = Searcher(policy, judge, task, Sampling(config.seed, config.temperature), config.max_tokens)
     for start in range(0, len(problems), SHARD):
         searcher.forget()
         shard = [Problem(text, "") for text in problems[start : start + SHARD]]
         starts = {problem.id: searcher.start(problem) for problem in shard if policy.fits(problem.text)}
-        if watch and way.method == "chunk_reset":
-            found = chunk_reset(searcher, list(starts.values()), way.size, watch)
+        if watch and strategy.method == "chunk_reset":
+            results = chunk_reset(searcher, list(starts.values()), strategy.size, watch)
         else:
-            found = search(searcher, list(starts.values()), [way], BRANCHES)[way]
-        by_id = dict(zip(starts, found, strict=True))
-        yield from (_describe(policy, by_id.get(each.id) or Found(Draft(each, []))) for each in shard)
+            results = search(searcher, list(starts.values()), [strategy], BRANCHES)[strategy]
+        by_id = dict(zip(starts, results, strict=True))
+        yield from (_describe(policy, by_id.get(each.id) or Result(Draft(each, []))) for each in shard)
 
 
-def _describe(policy: Policy, found: Found) -> Solved:
-    draft = found.draft
+def _describe(policy: Policy, result: Result) -> Solved:
+    draft = result.draft
     return Solved(
         status="too_long" if not draft.prompt else "truncated" if draft.stop == "length" else "ok",
         answer=draft.answer,
         solution=policy.text(draft.tokens),
         chunks=draft.steps,
         steps=describe_steps(draft.steps, draft.replies),
-        tokens=found.tokens,
+        tokens=result.tokens,
     )

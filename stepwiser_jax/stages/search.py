@@ -17,9 +17,9 @@ from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.settings import Settings
 from stepwiser_jax.sampling.devices import Devices
 from stepwiser_jax.sampling.requests import Sampling
-from stepwiser_jax.search.drafts import Found, Searcher
+from stepwiser_jax.search.drafts import Result, Searcher
 from stepwiser_jax.search.measurement import by_subset
-from stepwiser_jax.search.methods import BRANCHES, Method, Way, search
+from stepwiser_jax.search.methods import BRANCHES, Method, Strategy, search
 from stepwiser_jax.search.policy import PolicyHandle
 from stepwiser_jax.stages import Checker, Hashed
 from stepwiser_jax.store.files import Row
@@ -57,15 +57,15 @@ class SearchConfig(Settings):
     judge_temperature: NonNegativeFloat = 0.0
     """0 is greedy."""
 
-    def ways(self) -> list[Way]:
+    def strategies(self) -> list[Strategy]:
         """Plain sampling and the paper's chunk-reset come first."""
         asked = (
-            Way.of(method, size, by)
+            Strategy.of(method, size, by)
             for method in self.methods
             for by in (get_args(PathScore) if method == "best_of_n" else [self.path_score])
             for size in self.sizes
         )
-        return list(dict.fromkeys([Way("plain"), Way("chunk_reset", self.attempts), *asked]))
+        return list(dict.fromkeys([Strategy("plain"), Strategy("chunk_reset", self.attempts), *asked]))
 
 
 def inputs(flow: "Workflow") -> "Inputs":
@@ -100,7 +100,7 @@ class Inputs:
         return {f"search.{key}" for key in used if not used[key]}
 
     def run(self, folder: Folder) -> dict[str, Any]:
-        config, ways = self.search, self.search.ways()
+        config, strategies = self.search, self.search.strategies()
         policy, judge = (
             self.policy.load(self.devices, config.max_tokens),
             load_judge(self.judge, self.devices),
@@ -112,28 +112,31 @@ class Inputs:
 
         def solve(problems: list[Problem]) -> list[Row]:
             searcher.forget()
-            found = search(searcher, list(map(searcher.start, problems)), ways, config.branches)
-            statuses = {way: searcher.grade([each.draft for each in found[way]]) for way in ways}
+            results = search(searcher, list(map(searcher.start, problems)), strategies, config.branches)
+            statuses = {
+                strategy: searcher.grade([each.draft for each in results[strategy]])
+                for strategy in strategies
+            }
 
-            def outcome(way: Way, at: int) -> Row:
-                tokens = found[way][at].draft.tokens
-                return {"text": policy.text(tokens), "tokens": len(tokens), "status": statuses[way][at]}
+            def outcome(strategy: Strategy, at: int) -> Row:
+                tokens = results[strategy][at].draft.tokens
+                return {"text": policy.text(tokens), "tokens": len(tokens), "status": statuses[strategy][at]}
 
             return [
                 {
                     "id": problem.id,
                     "problem": problem.text,
-                    "plain": outcome(ways[0], at),
-                    "chunk_reset": outcome(ways[1], at),
-                    "attempts": _attempts(found[ways[1]][at]),
+                    "plain": outcome(strategies[0], at),
+                    "chunk_reset": outcome(strategies[1], at),
+                    "attempts": _attempts(results[strategies[1]][at]),
                     "methods": [
                         {
-                            **way._asdict(),
-                            "status": statuses[way][at],
-                            "answer": found[way][at].draft.answer,
-                            **found[way][at].tokens,
+                            **strategy._asdict(),
+                            "status": statuses[strategy][at],
+                            "answer": results[strategy][at].draft.answer,
+                            **results[strategy][at].tokens,
                         }
-                        for way in ways
+                        for strategy in strategies
                     ],
                 }
                 for at, problem in enumerate(problems)
@@ -149,7 +152,7 @@ class Inputs:
         )
 
 
-def _attempts(found: Found) -> list[Row]:
+def _attempts(result: Result) -> list[Row]:
     return [
         {
             "chunk": chunk,
@@ -161,15 +164,15 @@ def _attempts(found: Found) -> list[Row]:
             "analysis": attempt.reply and attempt.reply.analysis,
             "judge_tokens": attempt.judge_tokens,
         }
-        for chunk, attempts in enumerate(found.rounds)
+        for chunk, attempts in enumerate(result.rounds)
         for attempt in attempts
     ]
 
 
 def _point(results: tuple[Row, ...]) -> dict[str, Any]:
-    """One way's results, over the problems."""
+    """One strategy's results, over the problems."""
     return {
-        **{name: results[0][name] for name in Way._fields},
+        **{name: results[0][name] for name in Strategy._fields},
         **rate("accuracy", [each["status"] == "correct" for each in results]),
         "tokens": {name: round(fmean(each[name] for each in results), 1) for name in _TOKENS},
         "truncated": sum(each["status"] == "truncated" for each in results),
@@ -179,7 +182,9 @@ def _point(results: tuple[Row, ...]) -> dict[str, Any]:
 def _summarise(rows: Sequence[Row]) -> dict[str, Any]:
     attempts = [attempt for row in rows for attempt in row["attempts"]]
     kept = [attempt for attempt in attempts if attempt["kept"] and attempt["text"]]
-    plain, searched = ([row[way]["status"] == "correct" for row in rows] for way in ("plain", "chunk_reset"))
+    plain, searched = (
+        [row[method]["status"] == "correct" for row in rows] for method in ("plain", "chunk_reset")
+    )
     tokens = {
         "plain": fmean(row["plain"]["tokens"] for row in rows),
         "accepted": fmean(row["chunk_reset"]["tokens"] for row in rows),
@@ -194,7 +199,8 @@ def _summarise(rows: Sequence[Row]) -> dict[str, Any]:
         "judge_prompts_counted": True,
         "tokens_per_problem": {name: round(count, 1) for name, count in tokens.items()},
         "truncated": {
-            way: sum(row[way]["status"] == "truncated" for row in rows) for way in ("plain", "chunk_reset")
+            method: sum(row[method]["status"] == "truncated" for row in rows)
+            for method in ("plain", "chunk_reset")
         },
         "flagged_chunks": percent(sum(not attempt["accepted"] for attempt in kept), len(kept)),
         "unjudged_chunks": percent(sum(attempt["analysis"] is None for attempt in kept), len(kept)),

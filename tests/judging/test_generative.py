@@ -7,9 +7,10 @@ import pytest
 from stepwiser_jax import Judge, UserError
 from stepwiser_jax.data.solutions import Item, Solution
 from stepwiser_jax.judging.generative import GenerativeJudge
-from stepwiser_jax.judging.interface import Decoding, JudgeConfig, Query, Reply
+from stepwiser_jax.judging.interface import Decoding, Query, Reply
 from stepwiser_jax.judging.judge import judge_solutions
 from stepwiser_jax.judging.stepwise import majority
+from stepwiser_jax.judging.trainable import JudgeConfig
 from stepwiser_jax.method.prompts import Prompts
 from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
 from stepwiser_jax.training.grpo import grpo_step

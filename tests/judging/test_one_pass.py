@@ -8,8 +8,9 @@ import transformers
 
 from stepwiser_jax import Judge
 from stepwiser_jax.judging import one_pass
-from stepwiser_jax.judging.interface import Decoding, JudgeConfig, Query
+from stepwiser_jax.judging.interface import Decoding, Query
 from stepwiser_jax.judging.one_pass import OnePassJudge
+from stepwiser_jax.judging.trainable import JudgeConfig
 from stepwiser_jax.model import huggingface
 from stepwiser_jax.model.model import Model
 from stepwiser_jax.runtime import meter

@@ -9,7 +9,7 @@ from stepwiser_jax.sampling.requests import Sampling
 from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
 from stepwiser_jax.search.chunk_reset import chunk_reset
 from stepwiser_jax.search.drafts import Searcher
-from stepwiser_jax.search.methods import Way, search
+from stepwiser_jax.search.methods import Strategy, search
 from stepwiser_jax.search.policy import Policy
 from stepwiser_jax.tasks.maths import Maths
 from stepwiser_jax.tasks.task import Problem
@@ -37,21 +37,21 @@ def test_rejected_chunks_are_drawn_again_and_the_best_stays_when_all_fail(smollm
     ]
     searcher, starts = scripted(smollm2_tokenizer, lambda key, _: attempts[key[1] - 1][key[2]])
     shown = []
-    [found] = chunk_reset(searcher, starts, 3, Watcher(shown.append))
-    assert (found.draft.steps, found.draft.stop) == (["b 0.9", "d 0.4 \\boxed{1} 0.8"], "end")
+    [result] = chunk_reset(searcher, starts, 3, Watcher(shown.append))
+    assert (result.draft.steps, result.draft.stop) == (["b 0.9", "d 0.4 \\boxed{1} 0.8"], "end")
     kept = "<chunk>b 0.9</chunk>\n<chunk>d 0.4</chunk>"
-    assert smollm2_tokenizer.decode(found.draft.tokens) == f"{kept} \\boxed{{1}} 0.8"
-    assert [[(attempt.accepted, attempt.kept) for attempt in tried] for tried in found.rounds] == [
+    assert smollm2_tokenizer.decode(result.draft.tokens) == f"{kept} \\boxed{{1}} 0.8"
+    assert [[(attempt.accepted, attempt.kept) for attempt in tried] for tried in result.rounds] == [
         [(False, False), (True, True)],
         [(False, False), (False, True), (False, False)],
         [(False, False), (False, False), (True, True)],  # Ending with no answer is no way out.
     ]
-    assert found.rounds[2][0].judged == ["b 0.9", "d 0.4 outside 0.1"]
+    assert result.rounds[2][0].judged == ["b 0.9", "d 0.4 outside 0.1"]
     assert (
         smollm2_tokenizer.decode(searcher.policy.sampler.requests[-1].prompt[len(starts[0].prompt) :]) == kept
     )
-    written = sum(len(attempt.rollout.tokens) for tried in found.rounds for attempt in tried)
-    assert (found.tokens["judge"], found.tokens["total"]) == (7 * 3, written + 7 * 3)
+    written = sum(len(attempt.rollout.tokens) for tried in result.rounds for attempt in tried)
+    assert (result.tokens["judge"], result.tokens["total"]) == (7 * 3, written + 7 * 3)
     assert shown[:4] == [
         "Problem: p",
         "  chunk 0 rejected (0.10): a 0.1",
@@ -69,30 +69,32 @@ def test_a_solution_with_no_verdict_ranks_between_the_judged_and_the_unanswered(
         "<chunk>\\boxed{2} 0.1</chunk>",
     ]
     searcher, starts = scripted(smollm2_tokenizer, lambda key, _: solutions[key[2]])
-    picks = search(searcher, starts, [Way(method, size, "mean") for size in (2, 3)], 4).values()
+    picks = search(searcher, starts, [Strategy(method, size, "mean") for size in (2, 3)], 4).values()
     assert [pick.draft.answer for [pick] in picks] == ["1", "2"]
 
 
 def test_a_policy_that_never_stops_is_truncated(tiny):
     searcher, starts = scripted(tiny.tokenizer, lambda *_: "<chunk></chunk>", max_tokens=10)
-    for [found] in search(searcher, starts, [Way("chunk_reset", 3), Way("beam", 2, "min")], 2).values():
-        assert (len(found.draft.tokens), found.draft.stop) == (10, "length")
+    for [result] in search(
+        searcher, starts, [Strategy("chunk_reset", 3), Strategy("beam", 2, "min")], 2
+    ).values():
+        assert (len(result.draft.tokens), result.draft.stop) == (10, "length")
 
 
 @pytest.mark.parametrize(
-    ("way", "picked", "judged"),
+    ("strategy", "picked", "judged"),
     [
-        (Way("majority", 2), 0, 0),
-        (Way("majority", 6), 1, 0),  # 2 and 2.0 are one answer.
-        (Way("best_of_n", 3, "min"), 0, 4),
-        (Way("best_of_n", 6, "min"), 4, 8),  # A solution with no answer is never the best.
-        (Way("best_of_n", 6, "last"), 1, 8),
-        (Way("weighted_vote", 6, "min"), 4, 8),
-        (Way("weighted_vote", 3, "mean"), 1, 4),
+        (Strategy("majority", 2), 0, 0),
+        (Strategy("majority", 6), 1, 0),  # 2 and 2.0 are one answer.
+        (Strategy("best_of_n", 3, "min"), 0, 4),
+        (Strategy("best_of_n", 6, "min"), 4, 8),  # A solution with no answer is never the best.
+        (Strategy("best_of_n", 6, "last"), 1, 8),
+        (Strategy("weighted_vote", 6, "min"), 4, 8),
+        (Strategy("weighted_vote", 3, "mean"), 1, 4),
     ],
 )
-def test_each_way_picks_its_solution_and_is_charged_for_all_that_it_read(
-    smollm2_tokenizer, way, picked, judged
+def test_each_strategy_picks_its_solution_and_is_charged_for_all_that_it_read(
+    smollm2_tokenizer, strategy, picked, judged
 ):
     solutions = [
         "<chunk>\\boxed{1} 0.6</chunk>",
@@ -103,10 +105,10 @@ def test_each_way_picks_its_solution_and_is_charged_for_all_that_it_read(
         "<chunk>\\boxed{4} 0.65</chunk>",
     ]
     searcher, starts = scripted(smollm2_tokenizer, lambda key, _: solutions[key[2]])
-    [found] = search(searcher, starts, [way, Way("best_of_n", 6, "count")], 4)[way]
-    assert smollm2_tokenizer.decode(found.draft.tokens) == solutions[picked]
-    written = sum(len(smollm2_tokenizer.encode(text)) + 1 for text in solutions[: way.size])
-    assert (found.tokens["judge"], found.tokens["total"]) == (3 * judged, written + 3 * judged)
+    [result] = search(searcher, starts, [strategy, Strategy("best_of_n", 6, "count")], 4)[strategy]
+    assert smollm2_tokenizer.decode(result.draft.tokens) == solutions[picked]
+    written = sum(len(smollm2_tokenizer.encode(text)) + 1 for text in solutions[: strategy.size])
+    assert (result.tokens["judge"], result.tokens["total"]) == (3 * judged, written + 3 * judged)
 
 
 @pytest.mark.parametrize(("branches", "answer"), [(4, "1"), (2, "2")])
@@ -128,8 +130,8 @@ def test_a_wider_beam_finds_the_path_that_starts_worse(smollm2_tokenizer, branch
         )
 
     searcher, starts = scripted(smollm2_tokenizer, write)
-    [[found]] = search(searcher, starts, [Way("beam", 4, "min")], branches).values()
-    assert (found.draft.answer, found.tokens["judge"]) == (answer, 3 * (3 + 4 // branches))
+    [[result]] = search(searcher, starts, [Strategy("beam", 4, "min")], branches).values()
+    assert (result.draft.answer, result.tokens["judge"]) == (answer, 3 * (3 + 4 // branches))
 
 
 def test_accepted_chunks_are_never_prefilled_again(tiny, mesh):
@@ -139,6 +141,6 @@ def test_accepted_chunks_are_never_prefilled_again(tiny, mesh):
     judge = TextJudge(lambda _: Reply(next(verdicts), 0.5))
     sampling = Sampling(temperature=50, choices=(close, *tiny.tokenizer.encode("<chunk>1")))
     searcher = Searcher(Policy(sampler, "{{ problem }}"), judge, None, sampling, 60)
-    [found] = chunk_reset(searcher, [searcher.start(Problem("the cat", "1"))], 3)
-    assert sum(len(tried) > 1 for tried in found.rounds) > 3
-    assert sampler.counts.prefilled == len(found.draft.prompt) - 1
+    [result] = chunk_reset(searcher, [searcher.start(Problem("the cat", "1"))], 3)
+    assert sum(len(tried) > 1 for tried in result.rounds) > 3
+    assert sampler.counts.prefilled == len(result.draft.prompt) - 1

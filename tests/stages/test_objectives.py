@@ -4,8 +4,8 @@ import grain
 import pytest
 from etils import epath
 
-from stepwiser_jax.judging.interface import JudgeConfig, TokenReply
-from stepwiser_jax.stages import objectives
+from stepwiser_jax.judging.trainable import JudgeConfig, TokenReply
+from stepwiser_jax.stages.train_judge import objectives
 from stepwiser_jax.stages.train_judge.cases import Case
 from stepwiser_jax.stages.train_judge.objectives import Grpo, TrainJudgeConfig, right_replies
 from stepwiser_jax.store.folders import Folder

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from stepwiser_jax.data.solutions import Solution
-from stepwiser_jax.judging.interface import JudgeConfig, StepJudge, TrainableJudge
+from stepwiser_jax.judging.interface import StepJudge
 from stepwiser_jax.judging.judge import SHARD, judge_solutions
 from stepwiser_jax.judging.loading import Card, make_judge
+from stepwiser_jax.judging.trainable import JudgeConfig, TrainableJudge
 from stepwiser_jax.method.prompts import Prompts
 from stepwiser_jax.model.checkpoints import load_notes
 from stepwiser_jax.model.handles import Handle, Trained, find_model

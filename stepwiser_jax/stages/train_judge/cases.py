@@ -10,8 +10,9 @@ import grain
 import numpy as np
 import pyarrow as pa
 
-from stepwiser_jax.judging.interface import Key, TrainableJudge
+from stepwiser_jax.judging.interface import Key
 from stepwiser_jax.judging.one_pass import OnePassJudge
+from stepwiser_jax.judging.trainable import TrainableJudge
 from stepwiser_jax.method.labels import balance
 from stepwiser_jax.method.verdicts import Rating
 from stepwiser_jax.runtime import hosts

@@ -8,7 +8,8 @@ import grain
 import numpy as np
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from stepwiser_jax.judging.interface import CLOSING_TOKENS, JudgeConfig, Key, TokenReply, TrainableJudge
+from stepwiser_jax.judging.interface import Key
+from stepwiser_jax.judging.trainable import CLOSING_TOKENS, JudgeConfig, TokenReply, TrainableJudge
 from stepwiser_jax.method.labels import balance
 from stepwiser_jax.model.architecture import Weights
 from stepwiser_jax.runtime import hosts
