@@ -153,7 +153,7 @@ def test_solve_shows_its_search_and_agrees_with_the_class(command, lender, tmp_p
     )
     assert results[0]["correct"] == (results[0]["answer"] == "0")
     assert (
-        err.index("Problem: 3+4*2") < err.index("chunk 0") < err.index("judge:") < err.index("Problem: 1+1")
+        err.index("Problem: 3+4*2") < err.index("chunk 0") < err.index("  judge:") < err.index("Problem: 1+1")
     )
     [solved] = Solver.load(lender, Judge.load(lender), max_tokens=48).solve(["3+4*2"])
     assert (solved["chunks"], solved["tokens"]) == (results[0]["chunks"], results[0]["tokens"])
