@@ -30,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         getattr(import_module(f"stepwiser_jax.commands.{COMMANDS[name].module}"), name)(**vars(options))
         sys.stdout.flush()  # At exit, a failure would be too late to report.
     except UserError as error:
-        return fail(2, f"error: {error}")
+        return fail(error.status, f"error: {error}")
     except Preempted as error:
         return fail(143, f"stopped by SIGTERM: {error}")
     except KeyboardInterrupt:

@@ -5,6 +5,8 @@ import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+STALL = "a body of which only the headers come"
+
 
 def completion(text, finish_reason="stop"):
     choice = {"message": {"role": "assistant", "content": text}, "finish_reason": finish_reason}
@@ -33,7 +35,10 @@ def serving(answer):
                 for name, value in dict([("Content-Length", len(text.encode())), *headers]).items():
                     self.send_header(name, value)
                 self.end_headers()
-                self.wfile.write(text.encode())
+                self.rfile.read() if text is STALL else self.wfile.write(text.encode())
+
+        def do_GET(self):
+            self.send_error(answer(self.path)[0])
 
         def log_message(self, *_):
             pass

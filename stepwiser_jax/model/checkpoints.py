@@ -1,6 +1,8 @@
 """Orbax checkpoints that describe themselves: a folder holds the architecture, tokenizer and weights."""
 
 import dataclasses
+import functools
+import sys
 from typing import Any
 
 import jax
@@ -12,8 +14,11 @@ from stepwiser_jax.model.architecture import TRAINING, Architecture, abstract_we
 from stepwiser_jax.model.model import Model
 from stepwiser_jax.model.tokenizer import Tokenizer
 from stepwiser_jax.runtime import hosts
-from stepwiser_jax.runtime.errors import UserError
-from stepwiser_jax.store.files import is_remote, read_record, write_record, writing
+from stepwiser_jax.runtime.errors import Unavailable, UserError
+from stepwiser_jax.store.files import is_remote, read_record, write_failure, write_record, writing
+
+_PASSING = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "retry attempts failed")
+"""How TensorStore says that it couldn't reach the storage."""
 
 
 class Checkpoints:
@@ -28,7 +33,10 @@ class Checkpoints:
                 write_record(folder / "model.json", fields)
 
         hosts.on_first(describe)  # It also lines the hosts up, for Orbax's barriers time out.
-        options = ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True)
+        background = ocp.AsyncOptions(barrier_sync_fn=functools.partial(_meet_or_fail, folder))
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=1, cleanup_tmp_directories=True, async_options=background
+        )
         with writing(folder):
             self._folder, self._manager = folder, ocp.CheckpointManager(_steps(folder), options=options)
 
@@ -85,6 +93,19 @@ def load_notes(folder: epath.Path) -> tuple[int, dict[str, Any]]:
         return manager.latest_step(), _restore(manager, notes=ocp.args.JsonRestore())["notes"]
 
 
+def _meet_or_fail(folder: epath.Path, *, key: str, timeout_ms: int) -> None:
+    """Orbax's barrier between background writers.
+
+    A writer that fails comes here on its way out, to a barrier that the others never reach. All would wait for
+    Orbax's 20-minute timeout, and only then would the error be raised.
+    """
+    if hosts.count() > 1 and (error := sys.exception()):
+        failure = write_failure(folder, error)
+        print(f"error: {failure}", file=sys.stderr)
+        hosts.abandon(failure.status, f"error: {failure}")
+    ocp.multihost.get_barrier_sync_fn()(key=key, timeout_ms=timeout_ms)
+
+
 def _reader(folder: epath.Path) -> Any:
     hosts.wait()
     return ocp.CheckpointManager(_steps(folder), options=ocp.CheckpointManagerOptions(create=False))
@@ -103,4 +124,6 @@ def _restore(manager: Any, **items: Any) -> Any:
     try:
         return manager.restore(manager.latest_step(), args=ocp.args.Composite(**items))
     except Exception as error:  # Orbax passes on TensorStore's errors as plain exceptions.
-        raise UserError(f"can't restore the checkpoint in {manager.directory}: {str(error)[:300]}") from error
+        passing = isinstance(error, ConnectionError | TimeoutError) or any(s in str(error) for s in _PASSING)
+        kind = Unavailable if passing else UserError
+        raise kind(f"can't restore the checkpoint in {manager.directory}: {str(error)[:300]}") from error

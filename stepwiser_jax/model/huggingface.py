@@ -13,7 +13,7 @@ from stepwiser_jax.model.architecture import Architecture
 from stepwiser_jax.model.model import Model
 from stepwiser_jax.model.tokenizer import Tokenizer
 from stepwiser_jax.model.weight_files import read_json, read_weights
-from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.errors import Unavailable, UserError, is_passing
 from stepwiser_jax.runtime.hashing import fingerprint
 from stepwiser_jax.store.pins import download, pinned
 
@@ -53,7 +53,7 @@ def fetch(source: str, revision: str | None = None, weights: bool = True) -> Pat
         return download(source, "model", revision, _FILES if weights else _DESCRIPTIONS)
     except Exception as error:  # The client's errors share no base class, and change between its releases.
         reason = str(error).strip().partition("\n")[0]
-        raise UserError(
+        raise (Unavailable if is_passing(error) else UserError)(
             f"{source!r} is not a folder, and fetching it from the Hugging Face Hub failed: {reason}\n"
             "Check the name and the network; a gated model needs `hf auth login`."
         ) from None

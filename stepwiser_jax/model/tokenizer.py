@@ -15,6 +15,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from stepwiser_jax.method.chunks import CLOSE, OPEN
 from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.store.files import write_bytes
 
 Messages = Sequence[Mapping[str, str]]
 """The turns of a chat, each with a `role` and a `content`."""
@@ -65,11 +66,10 @@ class Tokenizer:
                 raise UserError(f"can't read the tokenizer in {folder}: {error}") from None
 
     def save(self, folder: epath.Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory() as local:
             self._wrapped.save_pretrained(local)
             for path in Path(local).glob("*.*"):
-                (folder / path.name).write_bytes(path.read_bytes())
+                write_bytes(folder / path.name, path.read_bytes())
 
     def encode(self, text: str) -> list[int]:
         """Ids of `text` as it would continue a sequence. Nothing in it becomes a control token."""

@@ -2,7 +2,15 @@
 
 
 class UserError(Exception):
-    """Bad input or settings. The command line prints the message and exits with status 2."""
+    """Bad input or settings. The command line prints the message and exits with `status`."""
+
+    status = 2
+
+
+class Unavailable(UserError):
+    """A server or storage still fails after retries. The launchers start the same command again."""
+
+    status = 75
 
 
 class Preempted(Exception):
@@ -13,6 +21,19 @@ MEMORY_ADVICE = (
     "Lower sampler.cache_tokens, sampler.rows or a trainer's micro_batch; use remat or lora; or add devices.\n"
     "`stepwiser plan` shows what holds the memory. Finished work is kept."
 )
+
+
+def is_busy(http_status: int) -> bool:
+    return http_status in (408, 409, 425, 429) or http_status >= 500
+
+
+def is_passing(error: BaseException | None) -> bool:
+    """Whether an HTTP client's error, or one behind it, tells of a busy server or a transfer that broke off."""
+    if error is None:
+        return False
+    broke = type(error).__name__.endswith(("Timeout", "ReadError", "RemoteProtocolError"))
+    status = getattr(getattr(error, "response", None), "status_code", 0)
+    return broke or is_busy(status) or is_passing(error.__cause__)
 
 
 def is_out_of_memory(error: Exception) -> bool:

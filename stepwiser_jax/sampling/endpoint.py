@@ -4,17 +4,19 @@ import json
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, Self
 
 import openai
 
 from stepwiser_jax.data.records import clean
 from stepwiser_jax.model.tokenizer import Messages
-from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.errors import Unavailable, UserError, is_busy
 from stepwiser_jax.sampling.chat import Answer, ChatConfig, Key
 
 _REFUSED = (400, 413, 422)
 """Of one prompt, most often for its length."""
+_MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError)
 _HEADERS = ("host", "accept", "accept-encoding", "content-length", "content-type", "user-agent")
 
 
@@ -23,7 +25,8 @@ class Endpoint:
         self._config, self._key = config, os.environ.get(config.key_variable, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f"{config.key_variable} holds a character that no key has")
-        http = openai.DefaultHttpxClient(follow_redirects=False, event_hooks={"request": [self._authorise]})
+        hooks = {"request": [self._authorise], "response": [_expose_failure]}
+        http = openai.DefaultHttpxClient(follow_redirects=False, event_hooks=hooks)
         self._client = openai.OpenAI(
             base_url=config.url, api_key="unused", timeout=config.timeout, http_client=http
         )
@@ -47,19 +50,23 @@ class Endpoint:
         body = self._config.model_dump(include={"model", "temperature", "max_tokens"})
         body["messages"] = messages
         try:
-            return _read(
-                self._client.post(
-                    "/chat/completions", cast_to=bytes, body=body, options={"max_retries": retries}
-                )
+            reply = self._client.post(
+                "/chat/completions", cast_to=bytes, body=body, options={"max_retries": retries}
             )
         except openai.APIConnectionError as error:
-            raise self._failure(f"gave no reply ({error.__cause__ or error})") from None
+            raise self._failure(
+                f"gave no reply: {self._safe(str(error.__cause__ or error))}", passing=True
+            ) from None
         except openai.APIStatusError as error:
             status, text = error.status_code, self._safe(error.response.text)
             if status in _REFUSED:
                 return Answer(text, "refused")
             advice = f" Check the key in {self._config.key_variable}." if status in (401, 403) else ""
-            raise self._failure(f"answered with status {status}: {text}{advice}") from None
+            raise self._failure(f"answered with status {status}: {text}{advice}", is_busy(status)) from None
+        answer = _read(reply)
+        if answer is None:
+            raise self._failure("sent no chat completion")
+        return answer
 
     def _authorise(self, request: Any) -> None:
         """The library fills headers from OPENAI_* variables, whatever the URL. Only our own key may leave."""
@@ -68,20 +75,31 @@ class Endpoint:
         if self._key:
             request.headers["Authorization"] = f"Bearer {self._key}"
 
-    def _failure(self, what: str) -> UserError:
-        return UserError(f"the server at {self._config.url} {what}")
+    def _failure(self, what: str, passing: bool = False) -> UserError:
+        return (Unavailable if passing else UserError)(f"the server at {self._config.url} {what}")
 
     def _safe(self, text: str) -> str:
         """Some servers quote the key that they reject."""
         return repr((text.replace(self._key, "[the key]") if self._key else text)[:300])
 
 
-def _read(reply: bytes) -> Answer:
-    try:
+def _expose_failure(response: Any) -> None:
+    """Gateways send 200 before the model has answered. A failure gets its own status, for the library to retry."""
+    if response.status_code == 200 and _read(reply := response.read()) is None:
+        response.status_code = 502
+        with suppress(*_MISSHAPEN):
+            if 400 <= (code := int(json.loads(reply)["error"]["code"])) < 600:
+                response.status_code = code
+
+
+def _read(reply: bytes) -> Answer | None:
+    """None unless the model has answered."""
+    with suppress(*_MISSHAPEN):
         body = json.loads(reply)
         choice, usage = body["choices"][0], body.get("usage") or {}
-        text = clean(choice["message"]["content"] or "")
-        tokens = [int(usage.get(f"{part}_tokens") or 0) for part in ("prompt", "completion")]
-    except (ValueError, LookupError, TypeError, AttributeError):
-        return Answer("", "empty")
-    return Answer.of(text, choice.get("finish_reason") == "length", *tokens)
+        if (reason := choice.get("finish_reason")) == "content_filter":
+            return Answer("the server's content filter stopped the reply", "refused")
+        if reason not in ("error", "abort"):
+            tokens = [int(usage.get(f"{part}_tokens") or 0) for part in ("prompt", "completion")]
+            return Answer.of(clean(choice["message"].get("content") or ""), reason == "length", *tokens)
+    return None

@@ -1,18 +1,29 @@
 """Writes files whole or not at all, on disks and in buckets."""
 
+import errno
 import json
 import os
+import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from etils import epath
 
-from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.errors import Unavailable, UserError
 
 FORMAT_VERSION = 2
 
 Row = dict[str, Any]
+
+_RETRY_SECONDS = (1, 2, 4, 8)
+_LASTING = (
+    *map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM)),
+    *map(os.strerror, (errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ENAMETOOLONG)),
+    "Forbidden",
+    "PERMISSION_DENIED",
+)
+"""Signs of a fault that no waiting mends. As text, for gcsfs and TensorStore give no error number."""
 
 
 def is_remote(path: epath.Path) -> bool:
@@ -24,14 +35,29 @@ def writing(path: epath.Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Storage clients and TensorStore have errors of their own.
-        raise UserError(
-            f"can't write {path}: {str(error)[:300]}\n"
-            "What was saved before is intact. Free some space or mend the storage, and run the same command."
-        ) from error
+        raise write_failure(path, error) from error
+
+
+def write_failure(path: epath.Path, error: BaseException) -> UserError:
+    if isinstance(error, UserError):
+        return error
+    failure = f"can't write {path}: {str(error)[:300]}\nWhat was saved before is intact."
+    if isinstance(error, FileNotFoundError) or any(sign in str(error) for sign in _LASTING):
+        return UserError(f"{failure} Free some space or mend the storage, and run the same command.")
+    return Unavailable(f"{failure} The same command resumes.")
 
 
 def write_bytes(path: epath.Path, data: bytes) -> None:
-    """Writes all of `data` or nothing. Object stores do so by themselves; disks need a flush and a rename."""
+    """Writes all of `data` or nothing, and tries again after a fault that may pass."""
+    for seconds in _RETRY_SECONDS:
+        with suppress(Unavailable):
+            return _write_once(path, data)
+        time.sleep(seconds)
+    _write_once(path, data)
+
+
+def _write_once(path: epath.Path, data: bytes) -> None:
+    """Object stores write whole or not at all by themselves; disks need a flush and a rename."""
     with writing(path):
         if is_remote(path):
             path.write_bytes(data)

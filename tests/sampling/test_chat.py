@@ -4,12 +4,12 @@ import time
 
 import pytest
 
-from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.errors import Unavailable, UserError
 from stepwiser_jax.runtime.settings import validate
 from stepwiser_jax.sampling.chat import ChatConfig, LocalChat, open_chat
 from stepwiser_jax.sampling.endpoint import Endpoint
 from tests.scripted import ScriptedSampler
-from tests.server import completion, serving
+from tests.server import STALL, completion, serving
 
 
 @pytest.fixture(autouse=True)
@@ -26,18 +26,39 @@ def ask(url, *prompts, **settings):
     return Endpoint(ChatConfig(**{"model": "m", "url": url, "retries": 3} | settings)).reply(chats(*prompts))
 
 
-def test_a_busy_failing_or_silent_server_is_asked_again(monkeypatch):
-    replies, waits = iter([(429, "", ("Retry-After", 7)), (500, "oops"), None, completion("fine")]), []
-    monkeypatch.setattr(time, "sleep", waits.append)
-    with serving(lambda _: next(replies) or (threading.Event().wait(2), completion("late"))[1]) as (
-        url,
-        seen,
-    ):
-        assert ask(url, "p", timeout=1) == [("fine", None, 7, 3)]
-    assert max(waits) == pytest.approx(7, abs=1)
-    assert [(each["path"], each["key"], each["model"]) for each in seen] == [
+@pytest.mark.parametrize(
+    "fault",
+    [
+        (429, "", ("Retry-After", "0.01")),
+        (500, "oops"),
+        (520, "<html>"),
+        (524, ""),
+        (200, '{"error": {"message": "upstream is overloaded", "code": "busy"}}'),
+        (200, '{"error": {"code": 429}}'),
+        (200, '{"choices": []}'),
+        (200, "<html>"),
+        completion("half a rep", "error"),
+        (200, completion("a")[1][:20], ("Content-Length", 500)),
+        (200, STALL),
+    ],
+)
+def test_a_passing_fault_is_retried_and_a_lasting_one_is_no_mistake_of_the_users(fault):
+    replies, timeout = iter([fault, completion("fine")]), 1 if fault[1] is STALL else 60
+    with serving(lambda _: next(replies, fault)) as (url, seen):
+        assert ask(url, "p", timeout=timeout) == [("fine", None, 7, 3)]
+        with pytest.raises(Unavailable):
+            ask(url, "p", timeout=timeout, retries=0)
+    assert {(each["path"], each["key"], each["model"]) for each in seen} == {
         ("/v1/chat/completions", "Bearer sesame", "m")
-    ] * 4
+    }
+
+
+def test_the_servers_own_waiting_time_is_kept(monkeypatch):
+    replies, waits = iter([(429, "", ("Retry-After", "70.5")), completion("fine")]), []
+    monkeypatch.setattr(time, "sleep", waits.append)
+    with serving(lambda _: next(replies)) as (url, _):
+        ask(url, "p")
+    assert max(waits) == pytest.approx(70.5, abs=10)
 
 
 @pytest.mark.parametrize(
@@ -46,9 +67,8 @@ def test_a_busy_failing_or_silent_server_is_asked_again(monkeypatch):
         (completion("<chunk>a</chunk>", "length"), "cut_off"),
         (completion(" "), "empty"),
         (completion(None), "empty"),
-        ((200, ""), "empty"),
-        ((200, '{"choices": []}'), "empty"),
-        ((200, "<html>"), "empty"),
+        (completion("half", "content_filter"), "refused"),
+        ((200, '{"error": {"code": 400, "message": "too long"}}'), "refused"),
         ((400, "too long"), "refused"),
     ],
 )
@@ -65,7 +85,7 @@ def test_a_failure_ends_with_a_message_that_holds_no_key(status, requests):
         pytest.raises(UserError, match=f"status {status}") as caught,
     ):
         ask(url, "p")
-    assert len(seen) == requests
+    assert (len(seen), caught.value.status) == (requests, 75 if status == 500 else 2)
     assert "sesame" not in str(caught.value)
 
 

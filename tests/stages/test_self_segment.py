@@ -49,7 +49,7 @@ def test_only_correct_responses_that_are_rebuilt_exactly_are_tuned_on(run, tmp_p
 
     with serving(lambda prompt: (500, "") if "|" in prompt else completion("OK")) as (url, _):
         status, _, err = run(url)
-    assert (status, "status 500" in err) == (2, True)
+    assert (status, "status 500" in err) == (75, True)
     with serving(lambda _: completion("")) as (url, _):
         assert "no whole reply" in run(url)[2]
     with serving(teacher) as (url, _):
