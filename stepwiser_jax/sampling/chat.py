@@ -1,5 +1,6 @@
 """Turns messages into replies, by our sampler or by a server."""
 
+import re
 import urllib.parse
 from collections.abc import Mapping
 from typing import Annotated, Literal, NamedTuple, Protocol
@@ -20,21 +21,21 @@ Key = tuple[str | int, ...]
 
 class ChatConfig(Settings):
     model: str
-    """The name that the server knows; with no `url`, a Hub id or a folder, which the run's own devices serve."""
+    """The server knows the model by this name. With no `url`, it is a Hub id or a folder, run on our own devices."""
     url: Annotated[str | None, SPEED_ONLY] = None
-    """An OpenAI-compatible server, such as `http://localhost:8000/v1`."""
+    """An OpenAI-compatible server answers here, as at `http://localhost:8000/v1`. A token in the path is not stored."""
     key_variable: Annotated[str, SPEED_ONLY] = "STEPWISER_TEACHER_KEY"
-    """The environment variable that holds the key, if the server wants one. The key is never stored."""
+    """This environment variable holds the key, if the server wants one. The key is never stored."""
     concurrency: Annotated[PositiveInt, SPEED_ONLY] = 32
-    """Requests at once, from each host."""
+    """Each host makes this many requests at once."""
     timeout: Annotated[PositiveFloat, SPEED_ONLY] = 600
-    """Seconds of silence after which a request is made again."""
+    """A request is made again after this many seconds of silence."""
     retries: Annotated[NonNegativeInt, SPEED_ONLY] = 8
-    """Of a request that times out or finds the server busy."""
+    """A request that times out, breaks off or finds the server busy is repeated up to this many times."""
     temperature: NonNegativeFloat = 0.7
-    """The teacher's."""
+    """Replies are drawn at this temperature. A model that refuses it draws at its own, with a warning."""
     max_tokens: PositiveInt = 8192
-    """Of one reply."""
+    """A reply is cut off after this many tokens, a reasoning model's hidden ones included."""
 
     @pydantic.model_validator(mode="after")
     def _stores_no_secret(self) -> "ChatConfig":
@@ -51,6 +52,23 @@ class ChatConfig(Settings):
                 "key_variable is the name of an environment variable, in capitals, and not the key"
             )
         return self
+
+    @property
+    def url_secrets(self) -> list[str]:
+        """The parts of the URL's path that could be a token: all but `api`, `openai` and a version."""
+        parts = urllib.parse.urlsplit(self.url or "").path.split("/")
+        return [part for part in parts if not re.fullmatch(r"|api|openai|v\d(beta\d?)?", part)]
+
+    @property
+    def public_url(self) -> str | None:
+        """For records and messages."""
+        parts = urllib.parse.urlsplit(self.url or "")
+        path = "/".join("***" if part in self.url_secrets else part for part in parts.path.split("/"))
+        return self.url and parts._replace(path=path).geturl()
+
+    @pydantic.field_serializer("url", when_used="json")
+    def _store_public_url(self, _: str | None) -> str | None:
+        return self.public_url
 
 
 class Answer(NamedTuple):

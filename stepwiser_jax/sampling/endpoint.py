@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -12,6 +13,7 @@ import openai
 from stepwiser_jax.data.records import clean
 from stepwiser_jax.model.tokenizer import Messages
 from stepwiser_jax.runtime.errors import Unavailable, UserError, is_busy
+from stepwiser_jax.runtime.progress import warn_once
 from stepwiser_jax.sampling.chat import Answer, ChatConfig, Key
 
 _REFUSED = (400, 413, 422)
@@ -25,6 +27,7 @@ class Endpoint:
         self._config, self._key = config, os.environ.get(config.key_variable, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f"{config.key_variable} holds a character that no key has")
+        self._settings = config.model_dump(include={"model", "temperature", "max_tokens"})
         hooks = {"request": [self._authorise], "response": [_expose_failure]}
         http = openai.DefaultHttpxClient(follow_redirects=False, event_hooks=hooks)
         self._client = openai.OpenAI(
@@ -34,9 +37,17 @@ class Endpoint:
     def probed(self) -> Self:
         """Asks once, so that a wrong address, key or name shows before hours of sampling."""
         answer = self._ask([{"role": "user", "content": "Say OK."}], min(self._config.retries, 3))
-        if answer.fault == "refused":
+        if answer.fault != "refused":
+            return self
+        # OpenAI's reasoning models refuse two settings that other servers need.
+        if "max_tokens" in self._settings and "max_completion_tokens" in answer.text:
+            self._settings["max_completion_tokens"] = self._settings.pop("max_tokens")
+        elif "temperature" in self._settings and re.search("(?i)unsupported.*temperature", answer.text):
+            refused = self._settings.pop("temperature")
+            warn_once(f"{self._config.model} refuses a temperature of {refused}, so it draws at its own")
+        else:
             raise self._failure(f"refuses even a short prompt: {answer.text}")
-        return self
+        return self.probed()
 
     def reply(self, chats: Mapping[Key, Messages]) -> list[Answer]:
         """Raises if the server stays unreachable or busy, or rejects the key or the model."""
@@ -47,8 +58,7 @@ class Endpoint:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _ask(self, messages: Messages, retries: int) -> Answer:
-        body = self._config.model_dump(include={"model", "temperature", "max_tokens"})
-        body["messages"] = messages
+        body = {**self._settings, "messages": messages}
         try:
             reply = self._client.post(
                 "/chat/completions", cast_to=bytes, body=body, options={"max_retries": retries}
@@ -76,11 +86,14 @@ class Endpoint:
             request.headers["Authorization"] = f"Bearer {self._key}"
 
     def _failure(self, what: str, passing: bool = False) -> UserError:
-        return (Unavailable if passing else UserError)(f"the server at {self._config.url} {what}")
+        return (Unavailable if passing else UserError)(f"the server at {self._config.public_url} {what}")
 
     def _safe(self, text: str) -> str:
-        """Some servers quote the key that they reject."""
-        return repr((text.replace(self._key, "[the key]") if self._key else text)[:300])
+        """Some servers quote the key or the path that they reject."""
+        text = text.replace(self._key, "***") if self._key else text
+        for part in self._config.url_secrets:
+            text = re.sub(rf"(?<![a-zA-Z0-9]){re.escape(part)}(?![a-zA-Z0-9])", "***", text)
+        return repr(text[:300])
 
 
 def _expose_failure(response: Any) -> None:

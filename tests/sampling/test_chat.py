@@ -1,3 +1,4 @@
+import json
 import os
 import threading
 import time
@@ -114,6 +115,37 @@ def test_a_local_model_answers_in_order_and_names_what_is_not_whole(tiny):
     answers = LocalChat(ChatConfig(model="m", max_tokens=8), sampler, 0).reply(chats(*"111", "1" * 200))
     assert [answer.fault for answer in answers] == [None, "cut_off", "empty", "refused"]
     assert answers[0] == ("1", None, 3, 2)
+
+
+@pytest.mark.parametrize("refused", [(), ("max_tokens",), ("max_tokens", "temperature")])
+def test_a_reasoning_model_is_not_sent_what_it_refuses(refused):
+    messages = {
+        "max_tokens": "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.",
+        "temperature": "Unsupported value: 'temperature' does not support 0.7 with this model.",
+    }
+
+    def answer(prompt):
+        errors = (
+            (400, json.dumps({"error": {"message": messages[key]}})) for key in refused if key in seen[-1]
+        )
+        return next(errors, completion(prompt))
+
+    with serving(answer) as (url, seen):
+        chat = open_chat(ChatConfig(model="m", url=url, max_tokens=50), None, None, 0)
+        assert chat.reply(chats("p"))[0].text == "p"
+    assert seen[-1]["max_completion_tokens" if refused else "max_tokens"] == 50
+    assert seen[-1].get("temperature") == (None if "temperature" in refused else 0.7)
+
+
+@pytest.mark.parametrize("token", ["k7", "sk-A.b_9="])
+def test_a_token_in_the_path_is_sent_but_neither_stored_nor_shown(token):
+    with serving(lambda _: (404, f"no route {seen[0]['path']}")) as (url, seen):
+        config = ChatConfig(model="m", url=f"{url}/{token}/openai")
+        with pytest.raises(UserError, match="no route /v1/") as caught:
+            open_chat(config, None, None, 0)
+    assert seen[0]["path"] == f"/v1/{token}/openai/chat/completions"
+    assert config.model_dump(mode="json")["url"] == f"{url}/***/openai"
+    assert token not in str(caught.value)
 
 
 def test_requests_run_at_once():
