@@ -83,7 +83,7 @@ class Matcher:
                 in_order = all("=" in each for each in others) or all(len(name) == 1 for name in names)
                 items, ordered = sorted(items) if in_order else items, True
             sides.append(items)
-        return self._pairs(*sides, ordered=ordered)
+        return self._pairs(sides[0], sides[1], ordered)
 
     def _pairs(self, gold: Sequence[str], given: Sequence[str], ordered: bool) -> bool:
         if len(gold) != len(given):
@@ -145,15 +145,15 @@ class Matcher:
             return self._percentages(gold, given)
         parts = _split(gold, ":"), _split(given, ":")
         if len(parts[0]) > 2 or len(parts[1]) > 2:
-            shares = ([f"({each})/({side[0]})" for each in side[1:]] for side in parts)
-            return self._pairs(*shares, ordered=True)
+            ours, theirs = ([f"({each})/({side[0]})" for each in side[1:]] for side in parts)
+            return self._pairs(ours, theirs, ordered=True)
         return self._formulas(*(f"({side[0]})/({side[1]})" if len(side) > 1 else side[0] for side in parts))
 
     def _percentages(self, gold: str, given: str) -> bool:
         """40% is 0.4, or 40 with its sign left out. A reference under 1 with no sign is a share."""
         ours, theirs = gold.removesuffix("\\%"), given.removesuffix("\\%")
         if ours == gold:
-            is_share = abs(_number(gold) or 1) < 1
+            is_share = -1 < (_number(gold) or 1) < 1
             return (not is_share and self._whole(gold, theirs)) or self._formulas(gold, f"({theirs})/100")
         return self._whole(ours, theirs) or (theirs == given and self._formulas(f"({ours})/100", given))
 

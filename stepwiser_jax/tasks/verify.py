@@ -36,7 +36,7 @@ def _read_atom(text: str, **_: Any) -> Any:
     return sympy.Symbol(text) if text.isidentifier() else sympy.Rational(text)
 
 
-class _Parser(latex2sympy2._Latex2Sympy):  # type: ignore[misc]
+class _Parser(latex2sympy2._Latex2Sympy):
     """math-verify's parser, but decimals are exact and 3(4) is a product. Mixed numbers are rewritten before."""
 
     def parse_number(self, text: str) -> Any:
@@ -93,9 +93,9 @@ def _same(gold: Any, given: Any, texts: str) -> bool:
         )
     if isinstance(gold, sympy.Expr) and isinstance(given, sympy.Expr):
         return _same_value(gold, given, texts)
-    if (ours := _as_set(gold)) and (theirs := _as_set(given)):
-        same_variable = not ours[0] or not theirs[0] or ours[0] == theirs[0]
-        if same_variable and _same_set(ours[1], theirs[1], texts):
+    if (wanted := _as_set(gold)) and (found := _as_set(given)):
+        variables = {wanted[0], found[0]} - {None}
+        if len(variables) < 2 and _same_set(wanted[1], found[1], texts):
             return True
     ours, theirs = (each.args if isinstance(each, sympy.And) else (each,) for each in (gold, given))
     return (
@@ -114,7 +114,7 @@ def _same_value(gold: Any, given: Any, texts: str) -> bool:
         return bool(gold == given)
     if gold.is_number and given.is_number:
         return _same_number(gold, given, texts)
-    if not all(_same_number(*pair, texts) for pair in _samples(gold, given)):
+    if not all(_same_number(one, other, texts) for one, other in _samples(gold, given)):
         return False
     gold, given = _positive(gold, given)
     return bool(verify(sympy.S.Zero, gold - given, timeout_seconds=None))
