@@ -92,7 +92,7 @@ class _Checks:
         with closing(load_task(self._config.task, self._config.seed)) as task:
             problems = task.splits["train"]
             self._texts = [problem.solution or problem.text for problem in problems[:1000]]
-            grades = (task.check(p.answer, f"\\boxed{{{p.answer}}}") for p in problems[:20])
+            grades = (task.grade(p.answer, f"\\boxed{{{p.answer}}}", False) for p in problems[:20])
             if isinstance(task, Maths) and not any(grade.correct for grade in grades):
                 raise UserError("the answer checker accepts none of 20 reference answers")
             items = load_items(self._config.evaluate, task) if "evaluate" in self._config.stages else []

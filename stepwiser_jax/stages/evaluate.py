@@ -67,7 +67,7 @@ def _from_task(task: Task) -> Iterator[Item]:
     for problem in task.splits["test"]:
         steps = [step.strip() for step in segment(problem.solution or "")]
         if steps and (label := task.first_error(problem.text, steps)) is not None:
-            correct = task.check(problem.answer, "\n".join(steps)).correct
+            correct = task.grade(problem.answer, "\n".join(steps), truncated=False).correct
             yield Item(problem.id, problem.text, steps, problem.subset, label, correct)
 
 
