@@ -107,7 +107,7 @@ def _read(record: Record, item: Item | None) -> Prediction:
             count if item else 1
         ):
             return Prediction(None, steps, "unscored" if item else "unparsable")
-    elif name == "prediction" and type(index) in (int, float) and not -1 <= index < count:
+    elif name == "prediction" and isinstance(index, int | float) and not -1 <= index < count:
         index = None  # It is a critic's own word, which may name a step that doesn't exist.
     elif index is not None and (type(index) not in (int, float) or index % 1 or not -1 <= index < count):
         among = f" of {count}" if item else ""

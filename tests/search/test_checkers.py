@@ -5,9 +5,13 @@ import pytest
 from stepwiser_jax import Solver
 
 TASK = """
-from stepwiser_jax import Grade, Task
+from stepwiser_jax import Grade, Problem, Task
 
 class Anything(Task):
+    @staticmethod
+    def generate(seed):
+        return [(split, Problem(split, "yes")) for split in ("train", "validation", "test")]
+
     def check(self, answer, response):
         return Grade("correct" if answer == "yes" else "incorrect")
 
