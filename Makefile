@@ -22,13 +22,19 @@ install: .venv/.installed
 		"$$($(BIN)/python -c 'from importlib.metadata import requires; print(next(r for r in requires("jax") if "libtpu" in r).split(";")[0])')" \
 		&& touch $@ || echo "warning: libtpu can't be installed here, so the tests that compile for TPUs are skipped" >&2
 
+# Exports are tested in it too.
+.venv/.installed-transformers4: .venv/.installed
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/transformers4 \
+		transformers==4.51.3 'tokenizers==0.21.*' 'huggingface_hub<1'
+	touch $@
+
 demo: install
 	$(BIN)/stepwiser --config demo
 
 test: .venv/.installed-dev .venv/.installed-libtpu
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-test-slow: .venv/.installed-dev .venv/.installed-libtpu
+test-slow: .venv/.installed-dev .venv/.installed-transformers4 .venv/.installed-libtpu
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 
 fuzz: .venv/.installed-dev

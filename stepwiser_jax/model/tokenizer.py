@@ -68,8 +68,22 @@ class Tokenizer:
     def save(self, folder: epath.Path) -> None:
         with tempfile.TemporaryDirectory() as local:
             self._wrapped.save_pretrained(local)
+            config = Path(local, "tokenizer_config.json")
+            config.write_text(json.dumps(self._portable(json.loads(config.read_bytes())), indent=2) + "\n")
             for path in Path(local).glob("*.*"):
                 write_bytes(folder / path.name, path.read_bytes())
+
+    def _portable(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Only what transformers 4 and 5 read alike. Their other keys rebuild parts of tokenizer.json."""
+        kept = ("bos_token", "eos_token", "pad_token", "unk_token", "model_max_length")
+        return {
+            **{key: value for key, value in config.items() if key in kept},
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "model_input_names": ["input_ids", "attention_mask"],
+            "add_prefix_space": getattr(self._full.pre_tokenizer, "add_prefix_space", False),
+            "clean_up_tokenization_spaces": False,
+            "chat_template": self._wrapped.get_chat_template(),
+        }
 
     def encode(self, text: str) -> list[int]:
         """Ids of `text` as it would continue a sequence. Nothing in it becomes a control token."""
