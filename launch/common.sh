@@ -2,7 +2,8 @@
 # What the launchers share. They pass the options that they don't know to `job_option`.
 
 checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-config="" run_dir="" dry_run="" check="" overrides=()
+config="" run_dir="" dry_run="" check="" overrides=() secrets=()
+[[ ! ${STEPWISER_TEACHER_KEY:-} ]] || secrets+=(STEPWISER_TEACHER_KEY)
 
 say() { printf '%s\n' "$*" >&2; }
 die() { say "error: $*"; exit 2; }
@@ -32,9 +33,17 @@ job_option() {
     --dry-run) dry_run=1 ;;
     -h | --help) usage 0 ;;
     run_dir=*) die "give the run directory as --run-dir=DIR" ;;
+    *.key_variable=*) overrides+=("$1") && { [[ ! $(printenv "${1#*=}") ]] || add_secret "${1#*=}"; } ;;
     --stages=* | [!-]*=*) overrides+=("$1") ;;
     *) die "unknown argument '$1'. Options take the form --name=value; see --help" ;;
   esac
+}
+
+# Names an environment variable for the hosts. Its value never enters a command line.
+add_secret() {
+  [[ $1 =~ ^[A-Z_][A-Z0-9_]*$ && $(printenv "$1") ]] ||
+    die "--secret takes the name of a variable that is set and exported, and not its value"
+  secrets+=("$1")
 }
 
 # Sets `job` to the program's arguments.

@@ -7,6 +7,8 @@
 #   --image=IMAGE            built from launch/Dockerfile. Name it by digest, and restarts get the same code.
 #   --chips-per-host=N       default: 4
 #   --service-account=NAME   a Kubernetes service account that may write to the bucket
+#   --secret=VARIABLE        carry this environment variable to the pods, in the Secret NAME-keys; may be
+#                            repeated. STEPWISER_TEACHER_KEY always goes.
 #   --check                  run the preflight in place of the config
 #   --dry-run                print the manifest, and apply nothing
 set -euo pipefail
@@ -22,6 +24,7 @@ for word in "${@:2}"; do
     --topology=*) topology=${word#*=} ;;
     --chips-per-host=*) chips=${word#*=} ;;
     --service-account=*) account=${word#*=} ;;
+    --secret=*) add_secret "${word#*=}" ;;
     *) job_option "$word" ;;
   esac
 done
@@ -76,14 +79,28 @@ spec:
                   env:
                     - {name: STEPWISER_COORDINATOR, value: auto}
                     - {name: JAX_COMPILATION_CACHE_DIR, value: $(literal "$run_dir/compiled")}
+                  envFrom:
+                    - secretRef: {name: $(json "$name-keys"), optional: true}
                   resources:
                     limits: {google.com/tpu: $chips}
 END
 }
 
+secret_manifest() {
+  python3 -c '
+import base64, json, os, sys
+data = {name: base64.b64encode(os.environ[name].encode()).decode() for name in sys.argv[2:]}
+print(json.dumps({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": sys.argv[1]}, "data": data}))
+' "$name-keys" "${secrets[@]}"
+}
+
 if [[ $dry_run ]]; then
   manifest
 else
+  if ((${#secrets[@]})); then
+    secret_manifest | kubectl apply --server-side --filename=- # A client would copy it into an annotation.
+    say "The keys stay in the cluster until: kubectl delete secret $name-keys"
+  fi
   manifest | kubectl apply --filename=-
   say "NOTE: the node pool is billed until you delete it or it scales down, also after the job ends."
   say "Logs: kubectl logs --selector=jobset.sigs.k8s.io/jobset-name=$name   End: kubectl delete jobset $name"

@@ -43,6 +43,10 @@ case ${1:-} in
   start)
     running && exit # ssh repeats a command whose connection dropped.
     mkdir -p "$job"
+    if [[ -e $job/private/secrets ]]; then # From tpu.sh. They live on in the job's environment alone.
+      while IFS= read -r -d '' pair; do export "${pair?}"; done <"$job/private/secrets"
+      rm "$job/private/secrets"
+    fi
     rm -f "$job/status" "$job/pid"
     setsid nohup bash "$0" supervise "${@:2}" >>"$job/log" 2>&1 </dev/null &
     until running || [[ -e $job/status ]]; do sleep 0.1; done

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Submits a config to Slurm, with one process on each GPU node. A preempted job is requeued, and resumes.
+# Submits a config to Slurm, with one process on each GPU node. A job that is preempted, or finds a server or
+# its storage unavailable, is requeued and resumes. It inherits this environment, with any keys.
 #
 #   slurm.sh --nodes=2 --gpus=8 --config=CONFIG --run-dir=DIR [OPTION...] [key=value...]
 #
@@ -13,7 +14,11 @@ set -euo pipefail
 if [[ ${1:-} == --inside ]]; then # Slurm runs a copy of this file, so host.sh comes as an argument.
   first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
   export STEPWISER_COORDINATOR=$first:$((20000 + SLURM_JOB_ID % 10000)) STEPWISER_HOSTS=$SLURM_JOB_NUM_NODES
-  exec srun --kill-on-bad-exit=1 --cpu-bind=none bash "${@:2}"
+  trap : TERM # The hosts may be saving.
+  status=0    # They end together with one status, which killing them at once would hide.
+  srun --kill-on-bad-exit=0 --wait=120 --cpu-bind=none bash "${@:2}" || status=$?
+  if ((status == 75 && ${SLURM_RESTART_COUNT:-0} < 30)); then scontrol requeue "$SLURM_JOB_ID"; fi
+  exit "$status"
 fi
 
 # shellcheck source=launch/common.sh

@@ -12,6 +12,7 @@
 #   --runtime=NAME  the TPU software version; default: the one for --type
 #   --shared-disk   --run-dir is on a network disk that every worker mounts at start-up
 #   --create=FLAG   one more flag for `gcloud compute tpus queued-resources create`; may be repeated
+#   --secret=NAME   carry this environment variable to the hosts; may be repeated. STEPWISER_TEACHER_KEY always goes.
 #   --check         run the preflight in place of the config
 #   --keep          don't delete the slice at the end
 #   --dry-run       print the commands, and run none
@@ -33,6 +34,7 @@ for word in "${@:3}"; do
     --type=*) type=${word#*=} ;;
     --runtime=*) runtime=${word#*=} ;;
     --create=*) create_flags+=("${word#*=}") ;;
+    --secret=*) add_secret "${word#*=}" ;;
     --spot) spot=--spot ;;
     --shared-disk) shared_disk=1 ;;
     --keep) keep=1 ;;
@@ -50,6 +52,9 @@ prepare() {
     v5e-* | v5litepod-*) : "${runtime:=v2-alpha-tpuv5-lite}" && type=v5litepod-${type#*-} ;;
     v5p-*) : "${runtime:=v2-alpha-tpuv5}" ;;
     v6e-*) : "${runtime:=v2-alpha-tpuv6e}" ;;
+    tpu[7-9]* | v[7-9]* | tpu[1-9][0-9]*)
+      die "queued resources don't offer $type. TPU7x and later run on GKE: use launch/gke.sh --accelerator=tpu7x"
+      ;;
     *) [[ $type && $runtime ]] || die "--type must be v4-N, v5e-N, v5p-N or v6e-N, or come with --runtime" ;;
   esac
   [[ $run_dir == gs://?* || $shared_disk ]] ||
@@ -107,7 +112,22 @@ install() {
   send "$pins/pinned.txt" stepwiser-job/pinned.txt && host install tpu
 }
 
+# As a file that only its owner can read, which each end deletes at once.
+send_secrets() {
+  local variable status=0 file=$state/secrets
+  ((${#secrets[@]})) || return 0
+  on all "mkdir -p stepwiser-job/.job/private && chmod 700 stepwiser-job/.job/private" || return
+  [[ $dry_run ]] || (
+    umask 077
+    for variable in "${secrets[@]}"; do printf '%s=%s\0' "$variable" "${!variable}"; done >"$file"
+  )
+  send "$file" stepwiser-job/.job/private/secrets || status=$?
+  [[ $dry_run ]] || rm "$file"
+  return "$status"
+}
+
 run() {
+  send_secrets || return
   [[ $dry_run ]] || quote "${job[@]}" >"$state/job"
   on all "cd stepwiser-job && STEPWISER_COORDINATOR=\${STEPWISER_COORDINATOR:-auto} \
 JAX_COMPILATION_CACHE_DIR=$(quote "$run_dir/compiled") bash launch/host.sh start $(quote "${job[@]}")"
@@ -127,12 +147,12 @@ finish() {
 }
 
 up() {
-  local slice last="" states started="" refusals=0 silences=0 starts=0
+  local slice last="" states started="" refusals=0 silences=0 starts=0 outages=0
   while :; do
     slice=$(slice_state)
     [[ $slice == "$last" ]] || say "$(date '+%F %T') $name is $slice"
     case $slice in
-      MISSING) started="" silences=0 starts=0 && create ;;
+      MISSING) started="" silences=0 starts=0 outages=0 && create ;;
       UNKNOWN) [[ $last ]] || die "gcloud can't describe $name" ;;
       SUSPENDED) say "Preempted. A spot slice never comes back, so it is requested again." && delete ;;
       FAILED) if ((++refusals > 3)); then finish 1 "The request keeps failing."; else delete; fi ;;
@@ -151,6 +171,10 @@ up() {
           :
         elif [[ $started ]] && grep -qx "exit 2" <<<"$states"; then
           finish 2 "The job ended with the error above."
+        elif [[ $started ]] && grep -qx "exit 75" <<<"$states"; then
+          ((++outages <= 30)) || finish 75 "A server or the storage stays unavailable."
+          say "A server or the storage is unavailable; the job starts again."
+          started="" starts=0
         elif ((++starts > 5)); then
           finish 1 "The job keeps failing. Its finished work is in $run_dir."
         else
@@ -175,7 +199,7 @@ case $action in
   *) usage 2 ;;
 esac
 trap remind EXIT
-trap 'exit 130' INT TERM HUP
+trap 'rm -f "$state/secrets"; exit 130' INT TERM HUP
 case $action in
   up) if [[ $dry_run ]]; then create && install && run && { [[ $keep ]] || delete; }; else up; fi ;;
   create) create ;;

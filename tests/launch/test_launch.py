@@ -1,3 +1,4 @@
+import base64
 import json
 import os
 import shlex
@@ -20,7 +21,7 @@ TPU = [ROOT / "launch/tpu.sh", "up", "judge", "--zone=somewhere", "--type=v5e-16
 @pytest.fixture
 def start(tmp_path):
     environment = os.environ | {
-        "PATH": f"{Path(__file__).parent}:{os.environ['PATH']}",
+        "PATH": f"{tmp_path}/bin:{Path(__file__).parent}:{os.environ['PATH']}",
         "CLOUD": str(tmp_path),
         "CLOUD_ADDRESS": free_address(),
         "XDG_STATE_HOME": str(tmp_path / "kept"),
@@ -28,8 +29,8 @@ def start(tmp_path):
         "STEPWISER_POLL_SECONDS": "1",
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",  # Hosts that read programs back once hung.
     }
-    yield lambda *words: subprocess.Popen(
-        words, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    yield lambda *words, **variables: subprocess.Popen(
+        words, env=environment | variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
     kill_jobs(tmp_path)
 
@@ -122,3 +123,73 @@ def test_dry_runs_change_nothing_and_quote_their_arguments(start, tmp_path):
     assert job["completions"] == 16
     assert job["template"]["spec"]["containers"][0]["args"][-1] == ODD.replace("$", "$$")
     assert list(tmp_path.iterdir()) == []
+
+
+KEYS = {"STEPWISER_TEACHER_KEY": "sesame '$x\n=", "HF_TOKEN": "sesame 2", "OWN_KEY": "sesame 3"}
+JOB = [
+    "--config=demo",
+    "--run-dir=gs://bucket/run",
+    "--secret=HF_TOKEN",
+    "segment.teacher.key_variable=OWN_KEY",
+]
+
+
+def program(folder, name, code):
+    (folder / "bin").mkdir(exist_ok=True)
+    (path := folder / "bin" / name).write_text(f"#!{sys.executable} -S\nimport json, os, sys\n{code}\n")
+    path.chmod(0o755)
+    return str(path)
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="the launchers ship a git checkout")
+@pytest.mark.slow
+def test_a_slice_gets_the_keys_and_outlasts_more_outages_than_crashes(start, tmp_path):
+    backwards = {name: value[::-1] for name, value in KEYS.items()}  # So that this program holds no key.
+    job = f"""
+log = open(os.environ["CLOUD"] + "/starts" + os.environ["STEPWISER_HOST"], "a")
+print(all(os.environ.get(name) == value[::-1] for name, value in {backwards}.items()), file=log)
+sys.exit(75 if log.flush() or log.tell() < 7 * len("True ") else 0)
+"""
+    python = program(tmp_path, "job", job)
+    [status], [output] = finish(
+        [start(*TPU, *JOB, "--keep", **KEYS, STEPWISER_PYTHON=python, STEPWISER_POLL_SECONDS="0")]
+    )
+    assert status == 0, output
+    assert [(tmp_path / f"starts{host}").read_text() for host in "01"] == ["True\n" * 7] * 2
+    assert "sesame" not in output
+    files = [path for path in tmp_path.rglob("*") if path.is_file() and path.suffix not in (".py", ".gz")]
+    assert not [path for path in files if b"sesame" in path.read_bytes()]
+
+
+def test_gke_gets_the_keys_as_a_secret_on_standard_input(start, tmp_path):
+    program(tmp_path, "kubectl", "print(json.dumps([sys.argv, sys.stdin.read()]))")
+    words = [ROOT / "launch/gke.sh", "judge", "--image=i", "--accelerator=tpu7x", "--topology=2x2x2", *JOB]
+    [status], [output] = finish([start(*words, **KEYS)])
+    secret, jobset = (
+        YAML(typ="safe").load(json.loads(line)[1]) for line in output.splitlines() if line[0] == "["
+    )
+    assert {name: base64.b64decode(value).decode() for name, value in secret["data"].items()} == KEYS
+    [container] = jobset["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]["spec"]["containers"]
+    assert container["envFrom"][0]["secretRef"]["name"] == secret["metadata"]["name"]
+    assert (status, "sesame" in output) == (0, False)
+    [status], [output] = finish([start(*words, "--secret=sk-sesame", **KEYS)])
+    assert (status, "sesame" in output) == (2, False)
+
+
+@pytest.mark.parametrize(
+    ("status", "restarts", "requeued"), [(75, 0, True), (75, 30, False), (2, 0, False), (0, 0, False)]
+)
+def test_slurm_requeues_after_an_outage(start, tmp_path, status, restarts, requeued):
+    program(tmp_path, "srun", f"sys.exit({status})")
+    program(tmp_path, "scontrol", "print(*sys.argv[1:])")
+    slurm = {"JOB_NODELIST": "a", "JOB_ID": "7", "JOB_NUM_NODES": "1", "RESTART_COUNT": str(restarts)}
+    job = start(
+        ROOT / "launch/slurm.sh", "--inside", "host.sh", **{f"SLURM_{k}": v for k, v in slurm.items()}
+    )
+    assert finish([job]) == ([status], ["requeue 7\n" if requeued else ""])
+
+
+@pytest.mark.parametrize("kind", ["tpu7x-16", "v7x-8"])
+def test_a_tpu_that_queued_resources_lack_is_sent_to_gke(start, tmp_path, kind):
+    [status], [output] = finish([start(*TPU, *JOB[:2], f"--type={kind}", "--runtime=any")])
+    assert (status, "launch/gke.sh" in output, (tmp_path / "calls").exists()) == (2, True, False)
