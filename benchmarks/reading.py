@@ -42,19 +42,20 @@ def measure(title: str, command: str, text: Iterable[str], exclude: Iterable[str
             text=True,
             preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (CAP, CAP)),
         ) as process:
-            said, peak = process.stderr.read().strip(), os.wait4(process.pid, 0)[2].ru_maxrss / 1024
-        seconds = time.perf_counter() - start
+            said, used = process.stderr.read().strip(), os.wait4(process.pid, 0)[2]
+        seconds, busy = time.perf_counter() - start, used.ru_utime + used.ru_stime
         print(
-            f"{title:<26}{path.stat().st_size / 1e6:7.0f} MB{seconds:7.1f} s{peak:6.0f} MB peak   {said[-80:]}",
+            f"{title:<26}{path.stat().st_size / 1e6:7.0f} MB{seconds:7.1f} s{busy:7.1f} s of CPU"
+            f"{used.ru_maxrss / 1024:6.0f} MB peak   {said[-80:]}",
             flush=True,
         )
-    return seconds
+    return busy
 
 
 if __name__ == "__main__":
-    small, large = (measure(f"{count:,} problems", "data", problems(count)) for count in (100_000, 1_000_000))
-    print(f"Ten times the problems take {large / small:.1f} times as long.")
-    measure("100,000 less 5000", "data", problems(100_000), exclude=problems(5000))
+    small, large = (measure(f"{count:,} problems", "data", problems(count)) for count in (10_000, 100_000))
+    print(f"Ten times the problems take {large / small:.1f} times the CPU.")
+    measure("10,000 less 5000", "data", problems(10_000), exclude=problems(5000))
     steps = {"problem": "p", "answer": 1, "steps": ["1 + 1 = 2 " * 1000] * 1000, "truncated": True}
     measure("1000 steps of 10,000", "grade", [json.dumps(steps)])
     measure("One line", "data", ['{"problem": "', *["a" * 2**20] * 1024])

@@ -18,7 +18,7 @@ from stepwiser_jax.method.chunks import split_steps
 from stepwiser_jax.runtime.errors import UserError
 
 Fault = Literal["empty", "no_problem", "several_turns", "too_many_steps"]
-Needs = Collection[Literal["problem", "answer"]]
+Needs = tuple[Literal["problem", "answer"], ...]
 
 _LOOK_AHEAD = 100
 """A field that none of this many first rows has is missing from the file, and not just from a row."""
