@@ -24,8 +24,13 @@ def gather_program(arch: Architecture, mesh: Mesh, dtype: str) -> Any:
 
 
 def for_sampling(weights: Weights, arch: Architecture, mesh: Mesh, dtype: str) -> Weights:
-    """This host's copies, as arrays of its own mesh. All hosts must call it together."""
-    gathered = gather_program(arch, mesh, dtype)(jax.device_put(weights, shardings(arch, mesh, TRAINING)))
+    """This host's copies, as arrays of its own mesh. All hosts must call it together.
+
+    One device shares weights that need no rounding, so after a trainer's update they must be handed over again.
+    """
+    gathered = jax.device_put(weights, shardings(arch, mesh, TRAINING))
+    if mesh.size > 1 or weights["embedding"].dtype != dtype:
+        gathered = gather_program(arch, mesh, dtype)(gathered)
     placed = shardings(spread(arch, mesh), host_mesh(mesh), SAMPLING)
     # `device_put` can't move an array from all hosts' devices to one host's, so its shards are wrapped anew.
     return {
