@@ -101,3 +101,19 @@ def rerun(command, lender, tmp_path):
     """Runs the lender's config, with changes, in `tmp_path / "run"`."""
     config = Path(__file__).parent / "stored/v1/config.yaml"
     return lambda *words: command("--config", config, f"run_dir={tmp_path / 'run'}", *words)
+
+
+@pytest.fixture
+def scripted(monkeypatch, tmp_path):
+    """Works in an empty folder, with scripted models. Gives the ids of everything that is sampled."""
+    from tests import scripted_models
+
+    monkeypatch.chdir(tmp_path)
+    scripted_models.install(monkeypatch, tmp_path)
+    seen, roll = [], scripted_models.Sampler._roll
+    monkeypatch.setattr(
+        scripted_models.Sampler,
+        "_roll",
+        lambda self, request, how: seen.append(request.id) or roll(self, request, how),
+    )
+    return seen

@@ -1,0 +1,134 @@
+"""The `label` command, with a scripted policy that slips in a quarter of its steps."""
+
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stepwiser_jax.data.rated import read_rated
+from stepwiser_jax.data.sources import read_source
+from stepwiser_jax.search.policy import Policy
+from stepwiser_jax.store.folders import Folder
+from tests import scripted_models
+from tests.scripted import ScriptedSampler
+
+RIGHT = ["3+3=6", "6-1=5", "5*1=\\boxed{5}"]
+WRONG = ["3+3=6", "6-1=2", "2*1=\\boxed{2}"]
+
+
+@pytest.fixture
+def label(command, scripted):
+    assert command("--config", scripted_models.CONFIG, "--stages", "segment,sft")[0] == 0
+
+    def label(rows, *words, status=0):
+        Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        scripted.clear()
+        ended, out, err = command("label", "--policy", "run", "rows.jsonl", *words)
+        assert ended == status, err
+        Path("labels.jsonl").write_text(out)
+        return [json.loads(line) for line in out.splitlines()]
+
+    return label
+
+
+def row(steps, **more):
+    return {"problem": "3+3-1*1", "answer": 5, "steps": steps} | more
+
+
+def test_q_is_the_chance_of_a_right_answer_from_each_step(label):
+    right, wrong = label([row(RIGHT), row(WRONG)], "--rollouts", 400)
+    # A slip spoils the answer, unless a later one happens to undo it.
+    one, two = 3 / 4, (3 / 4) ** 2 + 1 / 4 * 1 / 24
+    assert right["q"][1:] == pytest.approx([two, one, 1], abs=0.07)
+    assert wrong["q"][1:] == pytest.approx([two, 1 / 24, 0], abs=0.07)
+    assert (right["labels"], wrong["labels"]) == ([True] * 3, [True, False, False])
+    assert label([row(WRONG)], "--rollouts", 400, "--rule", "abs_q")[0]["labels"] == [True, True, False]
+
+
+def test_every_row_comes_back_in_order_with_labels_or_the_reason_for_none(label):
+    rows = {
+        "ok": [
+            row(RIGHT),
+            row(RIGHT),
+            row(["3+3=6", " ", *RIGHT[1:]]),
+            row(None, response="\n".join(WRONG)),
+            row(RIGHT[-1:]),
+        ],
+        "all_rollouts_failed": [row(RIGHT, answer=9), row(["It is \\boxed{9}"], answer=9)],
+        "no_reference": [row(RIGHT, answer=None), row(RIGHT, answer="#N/A")],
+        "empty": [row([])],
+        "truncated": [row(RIGHT[:1], finish_reason="length")],
+        "too_long": [row(["1+" * 200]), row(RIGHT, problem="1+" * 200 + "1")],
+    }
+    brought = [each | {"id": f"{status} {at}"} for status in rows for at, each in enumerate(rows[status])]
+    results = label(brought := [*brought, *(each | {"id": each["id"] + " again"} for each in brought)])
+    assert [(each["id"], each["status"]) for each in results] == [
+        (each["id"], each["id"].split()[0]) for each in brought
+    ]
+    for result in results:
+        count = len(result["steps"]) if result["status"] == "ok" else 0
+        assert (len(result["labels"]), result["completions"]) == (count, result["steps"][:count])
+    assert [len(each["q"]) for each in results[:7]] == [4, 4, 5, 4, 2, 4, 2]
+    assert sum(map(len, map(read_rated, read_source("labels.jsonl")))) == 10
+
+
+def test_it_resumes_after_a_kill_and_another_rule_draws_nothing(label, scripted, monkeypatch, tmp_path):
+    rows = [
+        row([f"{a}+{b}=1", "1*1=\\boxed{1}"], problem=f"{a}+{b}*1", answer=(a + b) % 7)
+        for a in range(7)
+        for b in range(5)
+    ]
+    whole, drawn = label(rows), len(scripted)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    write, written = Folder.write, []
+
+    def failing(*given):
+        written.append(given)
+        if len(written) == 4:
+            raise KeyboardInterrupt
+        write(*given)
+
+    monkeypatch.setattr(Folder, "write", failing)
+    assert label(rows, status=130) == whole[:16]
+    assert label(rows) == whole
+    assert 0 < len(scripted) < drawn / 2
+    assert [each["q"] for each in label(rows[::-1], "--rule", "abs_q")] == [each["q"] for each in whole[::-1]]
+    assert scripted == []
+
+
+def test_a_file_with_no_answers_is_refused_before_any_work(label, scripted):
+    assert (label([{"problem": "1+1", "steps": ["2"]}], status=2), scripted) == ([], [])
+
+
+@given(st.lists(st.text("ab <>/chunk\n$é×", max_size=12), min_size=1, max_size=4), st.booleans())
+def test_each_given_step_gets_one_cut_which_ends_with_its_text(steps, tags):
+    policy = Policy(ScriptedSampler(tokenizer := scripted_models.tokenizer(), None), "", tags)
+    tokens, chunks = policy.lay_out(steps, [])
+    assert [chunk.text for chunk in chunks] == [step.strip() for step in steps]
+    for count, chunk in enumerate(chunks, 1):
+        assert (
+            tokenizer.decode(tokens[: chunk.end]).rstrip()
+            == tokenizer.decode(policy.lay_out(steps[:count], [])[0]).rstrip()
+        )
+
+
+def test_a_plain_policys_steps_are_cut_on_its_tokens_and_joined_as_it_writes(smollm2_tokenizer):
+    policy = Policy(ScriptedSampler(smollm2_tokenizer, None), "", tags=False)
+    text = "First, ½ × 4:\n\\[\n2\n\\]\n\nSo it is 2 ✓.\n\nDone."
+    chunks = policy.chunks(tokens := smollm2_tokenizer.encode(text))
+    ends = [smollm2_tokenizer.decode(tokens[: chunk.end]) for chunk in chunks]
+    assert ends == [text[: text.index("So")], text[: text.index("Done")], text]
+    lines = [text[: at + 1] for at, each in enumerate(text) if each == "\n"]
+    assert [policy.ends_step(smollm2_tokenizer.encode(line)) for line in lines[:4]] == [
+        False,
+        False,
+        False,
+        True,
+    ]
+    for own, gap in ("a\nb\nc", "\n"), ("a\n\nb", "\n\n"):
+        assert (
+            smollm2_tokenizer.decode(policy.lay_out(["x", "y"], [smollm2_tokenizer.encode(own)])[0])
+            == f"x{gap}y"
+        )
