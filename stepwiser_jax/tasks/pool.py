@@ -18,6 +18,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
+from stepwiser_jax.runtime import meter
 from stepwiser_jax.runtime.errors import UserError
 
 WORKERS = min(8, os.cpu_count() or 1)
@@ -46,7 +47,9 @@ class WorkerPool:
         try:
             if not worker.alive and not worker.start(self._setup):
                 raise RuntimeError(f"the answer checker, {self._setup[0]}, failed to start")
-            return worker.ask(question, self._seconds)
+            if (reply := worker.ask(question, self._seconds)) is None:
+                meter.record_timeout()
+            return reply
         finally:
             self._free.put(worker)
 
