@@ -85,6 +85,7 @@ def _label(parser: ArgumentParser) -> None:
     parser.add_argument("--alpha", type=number, help="for rel_effective; 0.8")
     parser.add_argument("--temperature", type=temperature, default=1.0, help="the policy's; 1")
     parser.add_argument("--seed", type=int, default=0)
+    _task(parser)
     _fields(parser, "problem", "answer", "steps", "response")
 
 

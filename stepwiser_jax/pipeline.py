@@ -102,7 +102,11 @@ def _prepare(flow: Workflow, damage: dict[str, list[str]], redo: str | None) -> 
             )
             folder.reopen(lost)
         # From now on, a folder of format 1 knows its inputs and files too.
-        if stage == redo or (folder.upgraded and not folder.damage()):
+        if (
+            stage == redo
+            or (folder.finished and not folder.started)
+            or (folder.upgraded and not folder.damage())
+        ):
             folder.save(inputs=record)
             if folder.finished:
                 folder.finish(folder.summary)

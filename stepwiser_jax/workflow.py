@@ -1,6 +1,7 @@
 """Finds the folder of each of a config's stages, by all that its results rest on."""
 
 import functools
+import itertools
 import json
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -72,13 +73,16 @@ class Workflow:
             inputs, lambda each: parts.append(each) if isinstance(each, Folder | Handle) else None
         )
         self.inputs[stage], self.records[stage] = inputs, record
+        stored = self.stored(stage)
         latest = max(
-            (folder for folder in self.stored(stage) if folder.serves(record)),
+            (folder for folder in stored if folder.serves(record)),
             key=lambda f: (f.record["attempt"], f.finished, f.identity() == self.last["stages"].get(stage)),
             default=None,
         )
         if not latest or stage == self._again:
-            latest = Folder.new(self.run_dir, stage, record, latest.record["attempt"] + 1 if latest else 0)
+            attempts = itertools.count(latest.record["attempt"] + 1 if latest else 0)
+            new = (Folder.new(self.run_dir, stage, record, attempt) for attempt in attempts)
+            latest = next(each for each in new if all(each.path != other.path for other in stored))
         self.folders[stage] = latest
         return latest
 

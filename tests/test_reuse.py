@@ -76,7 +76,7 @@ def test_the_users_steps_are_laid_out_as_the_policy_writes(rerun, lender, tmp_pa
     assert (status, "final answer's grade" in err) == (0, False), err
     tokenizer = Tokenizer.load(epath.Path(folder(lender, "sft") / "latest/tokenizer"))
     chunks = ["<chunk>1+1=2</chunk>", "<chunk>2+1=3</chunk>", "<chunk>3=\\boxed{3}</chunk>"]
-    assert set(map(tokenizer.decode, continued)) == {"\n".join(chunks[:count]) for count in (1, 2, 3)}
+    assert set(map(tokenizer.decode, continued)) == {"\n".join(chunks[:count]) for count in (1, 2)}
 
 
 def test_steps_that_are_whole_solutions_are_warned_of(rerun, lender):

@@ -162,8 +162,8 @@ def test_a_corrected_answer_or_another_problem_draws_only_what_is_new(run, scrip
         "annotate.problems=null",
         *LABELLED,
     ]
-    words += ["annotate.validation_problems=99", "annotate.solutions=4"]
-    write(40, 1)
+    words += ["annotate.validation_problems=99", "annotate.responses=16", "annotate.solutions=4"]
+    write(38, 1)
     run(*words)
     first, before = set(scripted), summary(RUN)["annotate"]["pass_rate"]
     write(42, 0)
@@ -342,7 +342,7 @@ def test_exported_labels_are_the_runs_own_and_train_a_judge(run, command):
         "run_dir=steps",
         "task.chains=null",
         "task.steps=out",
-        "task.test_share=0.3",
+        "task.held_out=2",
         "--stages",
         "label,train_judge",
     )

@@ -13,6 +13,7 @@ from stepwiser_jax.runtime.process import tune_process
 from stepwiser_jax.runtime.progress import log, progress
 from stepwiser_jax.runtime.settings import validate
 from stepwiser_jax.sampling.devices import Devices
+from stepwiser_jax.search.checkers import find_checker
 from stepwiser_jax.search.policy import find_policy
 from stepwiser_jax.stages.annotate.rollouts import Annotation
 from stepwiser_jax.stages.annotate.samples import Drawing, Samples
@@ -35,6 +36,7 @@ def label(
     max_tokens: int,
     temperature: float,
     seed: int,
+    task: str | None,
     **rule: Any,
 ) -> None:
     def solutions() -> Iterator[Solution]:
@@ -48,8 +50,8 @@ def label(
     drawing = Drawing(find_policy(policy), Devices(), seed, rollouts, temperature, max_tokens)
     folder, counts = scratch_folder("samples", drawing), Counter[str]()
     log.info(f"rollouts are kept in {folder.path}, so the same command resumes")
-    with closing(Maths({}, {})) as task, progress("label", total, "solution") as advance:
-        labelling = _Labelling(Samples(folder, drawing, task), drawing, task, labeller)
+    with closing(find_checker(task, policy)) as checker, progress("label", total, "solution") as advance:
+        labelling = _Labelling(Samples(folder, drawing, checker), drawing, checker, labeller)
         for shard in _shards(solutions()):
             for row in labelling.rows(shard):
                 counts[row["status"]] += 1

@@ -59,7 +59,7 @@ class TaskConfig(Settings):
     test_share: float = Field(0.05, gt=0, lt=0.5)
     """This share of the training problems is held out for testing, if nothing else gives a test set."""
     check_seconds: PositiveFloat = CHECK_SECONDS
-    """The time that math-verify gets for one answer. Grades depend on it, so a change draws all samples again."""
+    """The checker gets this long for one answer. A change repeats only the stages in which a check ran out of time."""
 
     @pydantic.model_validator(mode="after")
     def _has_one_source(self) -> Self:

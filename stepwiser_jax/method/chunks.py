@@ -12,6 +12,7 @@ OPEN, CLOSE = "<chunk>", "</chunk>"
 _TAG = re.compile(f"{OPEN}|{CLOSE}".encode())
 _BLANK_LINE = r"\n[^\S\n]*\n\s*"
 _BLOCK_EDGE = re.compile(r"\\\\|\\\$|```|\$\$|\\\[|\\\]|\\begin\{[\w*]+\}|\\end\{[\w*]+\}")
+_OPENERS = ("```", "$$", "\\[", "\\begin")
 _OPENS_FORMULA = re.compile(r"\$\$|\\\[|\\begin\{|```|\$[^$]*\$[.,]?$")
 _CLOSES_FORMULA = re.compile(r"(\$\$|\\\]|\\end\{[\w*]+\})[.,]?$")
 _LEADS_ON = re.compile(r"([:,=]\**$)|^(#+ .*|\*\*[^*]*\*\*|\d+[.)] \*\*[^*]*\*\*)$")
@@ -43,6 +44,15 @@ def segment(solution: str) -> list[str]:
             previous = piece.strip()
         chunks[-1].append(piece)
     return list(map("".join, chunks)) if previous else []
+
+
+def ends_step(start: str) -> bool:
+    """Whether a sentence on the line after the `start` of a solution would be a new step."""
+    rest = _BLOCK_EDGE.findall(start, max(_blocks(start), default=-1) + 1)
+    return (
+        not any(edge.startswith(_OPENERS) for edge in rest)
+        and len(segment(f"{start}Next.")) > len(segment(start)) > 0
+    )
 
 
 def _steps_in(paragraph: str) -> list[str]:
@@ -80,7 +90,7 @@ def _blocks(text: str) -> list[int]:
         if match[0] == closer:
             edges += [start, match.end() - 1]
             closer = None
-        elif closer is None and match[0].startswith(("```", "$$", "\\[", "\\begin")):
+        elif closer is None and match[0].startswith(_OPENERS):
             start, closer = match.start(), match[0].replace("[", "]").replace("\\begin", "\\end")
     return edges
 

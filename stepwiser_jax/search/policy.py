@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from stepwiser_jax.method.chunks import CLOSE, Chunk, find_chunks, segment, tag, untag, usual_gap
+from stepwiser_jax.method.chunks import CLOSE, Chunk, ends_step, find_chunks, segment, tag, untag, usual_gap
 from stepwiser_jax.method.prompts import Prompts, policy_prompt
 from stepwiser_jax.model.handles import Handle, find_model
 from stepwiser_jax.model.model import Model
@@ -56,10 +56,7 @@ class Policy:
 
     def ends_step(self, response: Sequence[int]) -> bool:
         """Of a response that ends in `stop_text`. A heading, or a line inside a formula, ends none."""
-        if self.tags:
-            return True
-        text = self.sampler.tokenizer.decode(response)
-        return len(segment(f"{text}Next.")) > len(segment(text)) > 0
+        return self.tags or ends_step(self.sampler.tokenizer.decode(response))
 
     def lay_out(self, steps: Sequence[str], own: Iterable[Sequence[int]]) -> tuple[list[int], list[Chunk]]:
         """The tokens and chunks of someone else's `steps`, joined as they are in the policy's `own` responses.
@@ -112,15 +109,17 @@ class PolicyHandle:
 def find_policy(source: str, prompts: Prompts | None = None) -> PolicyHandle:
     """At a run or one of its stages, an export, a model folder or a Hub id.
 
-    One that we trained keeps its prompt. Any other gets `prompts.policy` if that was changed, and else `prompts.base`.
+    One that we trained keeps its prompt. Any other gets `prompts.base`, unless only `prompts.policy` was changed.
     """
     if "judge" in (card := (model := find_model(source, "policy")).card):
         raise UserError(f"{source} holds a judge, not a policy")
-    chosen = (prompts or Prompts()).changed().get("policy")
+    changed = prompts.changed() if prompts else {}
+    chosen = changed.get("policy")
     if not card:
-        if is_run(source) and not chosen:
+        if is_run(source):
             return find_policy(model.name, validate(Prompts, read_run(source)["config"]["prompts"]))
-        return PolicyHandle(model, chosen or (prompts or Prompts()).base, tags=False)
-    if chosen not in (None, taught := validate(Prompts, card["prompts"]).policy):
+        return PolicyHandle(model, changed.get("base", chosen or Prompts().base), tags=False)
+    taught, tags = validate(Prompts, card["prompts"]).policy, card.get("tags", True)
+    if tags and chosen not in (None, taught):
         raise UserError(f"the policy was tuned on another prompt; set prompts.policy to {taught!r}")
-    return PolicyHandle(model, taught, card.get("tags", True))
+    return PolicyHandle(model, taught, tags)

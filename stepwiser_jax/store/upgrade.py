@@ -196,7 +196,7 @@ def _upgraded(stage: str, old: Record, facts: Record, present: Present | None) -
         case "train_judge":
             start = model(old.get("start", facts.get("tuned", _UNKNOWN)))
             untrained = {"model": start, "judge": _DEFAULTS["judge"] | old["judge"], "prompt": old["prompt"]}
-            return shared | untrained | {"label": old["labelled"], "balanced": ANY}
+            return shared | untrained | {"label": old["labelled"]}
         case "evaluate":
             settings = {"temperature": old["temperature"], "votes": old.get("votes", 1)}
             return shared | {

@@ -71,13 +71,16 @@ class Inputs:
     """What the judge starts from."""
     label: Folder
     balanced: bool
+    """One of that folder's inputs."""
     devices: Devices
     seed: int
     code: int
 
     @property
     def unused(self) -> set[str]:
-        keys = set() if self.judge.analysis and not self.judge.one_pass else {"judge.max_tokens"}
+        keys = {"balanced"} | (
+            set() if self.judge.analysis and not self.judge.one_pass else {"judge.max_tokens"}
+        )
         if not self.train_judge.uses_grpo(self.judge):
             keys |= {f"train_judge.{key}" for key in ("clip_low", "clip_high", "ratio_cap")}
         if self.judge.one_pass:
