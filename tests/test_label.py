@@ -102,7 +102,7 @@ def test_a_file_with_no_answers_is_refused_before_any_work(label, scripted):
     assert (label([{"problem": "1+1", "steps": ["2"]}], status=2), scripted) == ([], [])
 
 
-@given(st.lists(st.text("ab <>/chunk\n$é×", max_size=12), min_size=1, max_size=4), st.booleans())
+@given(st.lists(st.text("ab <>/chunk\n$é½", max_size=12), min_size=1, max_size=4), st.booleans())
 def test_each_given_step_gets_one_cut_which_ends_with_its_text(steps, tags):
     policy = Policy(ScriptedSampler(tokenizer := scripted_models.tokenizer(), None), "", tags)
     tokens, chunks = policy.lay_out(steps, [])
@@ -116,7 +116,7 @@ def test_each_given_step_gets_one_cut_which_ends_with_its_text(steps, tags):
 
 def test_a_plain_policys_steps_are_cut_on_its_tokens_and_joined_as_it_writes(smollm2_tokenizer):
     policy = Policy(ScriptedSampler(smollm2_tokenizer, None), "", tags=False)
-    text = "First, ½ × 4:\n\\[\n2\n\\]\n\nSo it is 2 ✓.\n\nDone."
+    text = "First, ½ of 4:\n\\[\n2\n\\]\n\nSo it is 2 ✓.\n\nDone."
     chunks = policy.chunks(tokens := smollm2_tokenizer.encode(text))
     ends = [smollm2_tokenizer.decode(tokens[: chunk.end]) for chunk in chunks]
     assert ends == [text[: text.index("So")], text[: text.index("Done")], text]

@@ -17,9 +17,16 @@ RUN = Path("run")
 LABELLED = ["--stages", "segment,sft,annotate,label"]
 TRAINED = ["--stages", "segment,sft,annotate,label,train_judge"]
 OWN = ["task.chains=null", "task.custom=own.py:Own"]
-TASK = """
-import time
+RULES = """
+import contextlib, os, time
 
+def waits_once():
+    with contextlib.suppress(OSError):
+        os.remove("slow")
+        time.sleep(99)
+    return True
+"""
+TASK = """
 import rules
 from stepwiser_jax import Grade, Task, WorkedCheck
 from stepwiser_jax.tasks.chains import ChainsConfig, draw_problems
@@ -82,7 +89,7 @@ def worked(log):
 
 def write_task(rule):
     Path("own.py").write_text(TASK)
-    Path("rules.py").write_text(f"import time\n\ndef accepts(answer, response):\n    return {rule}\n")
+    Path("rules.py").write_text(f"{RULES}\ndef accepts(answer, response):\n    return {rule}\n")
 
 
 def test_a_plain_model_is_the_policy_and_its_improved_self_is_that_of_a_second_round(run, states):
@@ -124,9 +131,7 @@ def test_a_changed_checker_grades_again_and_draws_nothing(run, states, scripted)
 def test_a_longer_time_limit_grades_again_only_where_a_check_ran_out_of_time(run, states, scripted):
     words = [*OWN, *LABELLED, "annotate.problems=3", "annotate.validation_problems=2", "annotate.rollouts=1"]
     Path("slow").touch()
-    write_task(
-        "[__import__('os').path.exists('slow') and not __import__('os').remove('slow') and time.sleep(99)] and answer + '}' in response"
-    )
+    write_task("waits_once() and answer + '}' in response")
     run(*words, "task.check_seconds=1")
     assert summary(RUN)["annotate"]["responses"]["timed_out"] == 1
     assert states(*words, "task.check_seconds=9")["annotate"] == ("to do", "task.check_seconds: 1.0 -> 9.0")
