@@ -63,7 +63,7 @@ def _steps_in(paragraph: str) -> list[str]:
     steps, has_result = [[lines[0]]], False
     for line, (before, after) in zip(lines[1:], itertools.pairwise(said), strict=True):
         has_result = has_result or bool(_RESULT.search(before))
-        results = has_result and _RESULT.search(after)
+        results = has_result and bool(_RESULT.search(after))
         if _SENTENCE_END.search(before):
             apart = results or sentences
         else:
