@@ -319,12 +319,12 @@ def test_a_hugging_face_folder_and_a_problem_file_take_the_same_path(command, ti
     losses = [json.loads(line)["loss"] for line in (first / "metrics.jsonl").read_text().splitlines()]
     assert losses[-1] < losses[0] / 2
     assert {len(row["chunks"]) for row in rows(tmp_path / "run", "segment")} == {2}
-    assert Judge.load(tmp_path / "model").judge("1 + 1?", ["2"])["status"] == "unparsable"
+    assert Judge.load(tmp_path / "model").judge("1 + 1?", ["2"])["steps"][0]["forced"]
     (tmp_path / "mine.jinja").write_text("{{ problem }} Is {{ chunk }} right?")
     (tmp_path / "row.json").write_text(json.dumps({"problem": "1 + 1?", "steps": ["2", "So 2."]}))
     asking = ["--template", tmp_path / "mine.jinja", "--force-verdict", "--max-tokens", 2, "--paths"]
     prompted = json.loads(command("judge", "--judge", tmp_path / "model", tmp_path / "row.json", *asking)[1])
-    assert prompted["path"]["last"] == prompted["steps"][1]["score"] > 0
+    assert prompted["path"]["last"] == prompted["steps"][1]["score"] - 2 > -2  # It states no answer.
     judge = Judge.load(
         tmp_path / "model", template="{{ problem }} {{ chunk }}", force_verdict=True, max_tokens=2
     )

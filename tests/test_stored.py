@@ -163,6 +163,17 @@ def test_a_stored_runs_checker_is_watched_from_its_next_start(run, states, reque
     assert requests == []
 
 
+def test_stored_figures_that_were_wrong_are_made_again_or_named(command, states):
+    assert "judge's prompts" in states("finished")["search"][1]
+    command("report", "finished")
+    assert "prompts out of its tokens" in Path("finished/report.html").read_text()
+    (folder(Path("finished"), "search") / "done.json").unlink()
+    record = json.loads((done := folder(Path("finished"), "evaluate") / "done.json").read_text())
+    record["summary"]["too_long"] = 8.3
+    done.write_text(json.dumps(record))
+    assert [states("finished")[stage][0] for stage in ("evaluate", "search")] == ["to do"] * 2
+
+
 def test_a_stored_trainer_goes_on_from_its_checkpoint(run):
     (
         folder(Path("lora"), "train_judge") / "done.json"

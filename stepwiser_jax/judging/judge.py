@@ -85,7 +85,7 @@ def solution_score(solution: Solution, judgment: Mapping[str, Any], by: PathScor
 
 def describe_steps(texts: Sequence[str], replies: Sequence[Reply | None]) -> list[StepJudgment]:
     """The steps past the end of `replies` have no verdict."""
-    steps = [StepJudgment(text=text, verdict=None, score=None, analysis="") for text in texts]
+    steps = [StepJudgment(text=text.rstrip("\r\n"), verdict=None, score=None, analysis="") for text in texts]
     for step, reply in zip(steps, replies, strict=False):
         if reply:
             step.update({"verdict": reply.rating, "score": reply.score, "analysis": reply.analysis})
