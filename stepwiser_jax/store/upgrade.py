@@ -5,11 +5,13 @@ Format 1 left out settings at their defaults, and all that a folder's ancestors 
 
 import itertools
 import json
+from contextlib import suppress
 from importlib import resources
 from typing import Any, NamedTuple
 
 from etils import epath
 
+from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import fingerprint
 from stepwiser_jax.store.files import read_record
 from stepwiser_jax.store.inputs import ANY
@@ -58,7 +60,9 @@ def upgrade_stage(path: epath.Path, stage: str, record: Record, present: Present
     inputs = _upgraded(stage, old, _facts(path.parent.parent, old, present), present)
     kept = stage in ("segment", "search", "select", "train_policy")
     note = UNCHECKED if stage == "annotate" else _KEPT.format(stage) if kept else None
-    summary = read_record(path / "done.json")["summary"] if (path / "done.json").exists() else {}
+    summary: Record = {}
+    with suppress(UserError):  # It may be unfinished or damaged.
+        summary = read_record(path / "done.json")["summary"] if stage in ("search", "evaluate") else {}
     if stage == "search" and summary:  # Only a count differs, which an unfinished one would mix with today's.
         inputs["code"], note = 2, f"its tokens leave out the judge's prompts, and it is {note}"
     if stage == "evaluate" and not summary.get("too_long"):  # Version 1 judged no step of such items.
