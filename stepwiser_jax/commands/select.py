@@ -33,7 +33,7 @@ def select(
     **options: Any,
 ) -> None:
     """Problems keep their order, and each one's solutions come best first."""
-    solutions = list(read_solutions(file, dict(fields), ["problem", "answer"] if correct else ["problem"]))
+    solutions = list(read_solutions(file, dict(fields), ("problem", "answer") if correct else ("problem",)))
     dropped: Counter[str] = Counter()
     if correct:
         right = _correct(solutions, find_checker(task, judge))
