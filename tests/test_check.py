@@ -17,7 +17,7 @@ def test_it_names_the_storage_or_kernel_that_fails(command, tmp_path, monkeypatc
     status, _, err = command(*WORDS, f"run_dir={tmp_path / 'file'}")
     assert status == 2
     assert "the storage check failed" in err
-    monkeypatch.setattr(check, "native_kernel", lambda *_: "cudnn")
+    monkeypatch.setattr(check, "wanted_kernel", lambda *_, **__: "cudnn")
     status, _, err = command(*WORDS, f"run_dir={tmp_path}")
     assert status == 2
     assert "cudnn kernel for training fails here" in err

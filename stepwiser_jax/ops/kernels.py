@@ -35,19 +35,27 @@ class AttentionShape(Protocol):
     def __hash__(self) -> int: ...
 
 
-def choose_kernel(
-    attention: Attention, mesh: Mesh, head_size: int, dtype: str, probe: Callable[[Kernel], list[Array]]
-) -> Kernel:
-    """The platform's kernel, if on these devices it gives what plain attention does in a small `probe`."""
-    kernel = wanted_kernel(attention, mesh, head_size, dtype)
-    if kernel != "plain" and (fault := kernel_fault(kernel, probe)):
-        log.warning(f"the {kernel} attention kernel {fault}, so plain attention is used")
+def platform_of(mesh: Mesh) -> str:
+    return mesh.devices.flat[0].platform
+
+
+def choose_kernel(wanted: Kernel, probe: Callable[[Kernel], list[Array]]) -> Kernel:
+    """`wanted`, if on these devices it gives what plain attention does in a small `probe`."""
+    if wanted != "plain" and (fault := kernel_fault(wanted, probe)):
+        log.warning(f"the {wanted} attention kernel {fault}, so plain attention is used")
         return "plain"
-    return kernel
+    return wanted
 
 
-def wanted_kernel(attention: Attention, mesh: Mesh, head_size: int, dtype: str) -> Kernel:
-    return "plain" if attention == "plain" else native_kernel(mesh.devices.flat[0].platform, head_size, dtype)
+def wanted_kernel(
+    attention: Attention, mesh: Mesh, head_size: int, dtype: str, paged: bool = False
+) -> Kernel:
+    if attention == "plain" or dtype != "bfloat16":  # Both kernels would round float32.
+        return "plain"
+    # Splash pads a head to a TPU's 128 lanes. Our paged kernel copies pages as they lie.
+    if platform_of(mesh) == "tpu" and head_size % (128 if paged else 64) == 0:
+        return "pallas"
+    return "cudnn" if platform_of(mesh) == "gpu" and head_size % 8 == 0 else "plain"
 
 
 def kernel_fault(kernel: Kernel, probe: Callable[[Kernel], list[Array]]) -> str | None:
@@ -59,14 +67,6 @@ def kernel_fault(kernel: Kernel, probe: Callable[[Kernel], list[Array]]) -> str 
     return None if error < _TOLERANCE else f"differs from plain attention by {error:.0%}"
 
 
-def native_kernel(platform: str, head_size: int, dtype: str) -> Kernel:
-    if dtype != "bfloat16":  # Both kernels would round float32.
-        return "plain"
-    if platform == "tpu" and head_size % 128 == 0:
-        return "pallas"
-    return "cudnn" if platform == "gpu" and head_size % 8 == 0 else "plain"
-
-
-def _relative_error(found: np.ndarray, expected: np.ndarray) -> float:
-    found, expected = found.astype(np.float32), expected.astype(np.float32)
-    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+def _relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    actual, expected = actual.astype(np.float32), expected.astype(np.float32)
+    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))

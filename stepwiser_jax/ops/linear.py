@@ -5,6 +5,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
+from stepwiser_jax.ops.kernels import platform_of
+
 _FEW_ROWS = 128
 """XLA's CPU kernel repacks its right operand on every call. Up to this many rows, that had better be `x`."""
 
@@ -37,7 +39,7 @@ def linear(x: Array, weight: Array) -> Array:
 
 
 def embed(table: Array, tokens: Array, mesh: Mesh) -> Array:
-    if table.dtype == jnp.bfloat16 and mesh.devices.flat[0].platform == "cpu":
+    if table.dtype == jnp.bfloat16 and platform_of(mesh) == "cpu":
         # Tied to the tokens, or XLA converts the whole table to float32 ahead of a decoding loop.
         table, tokens = jax.lax.optimization_barrier((table, tokens))
     return table[tokens].astype(jnp.float32)

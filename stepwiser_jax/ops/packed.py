@@ -11,7 +11,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from stepwiser_jax.ops.kernels import Attend, Attention, AttentionShape, Kernel, choose_kernel
+from stepwiser_jax.ops.kernels import Attend, Attention, AttentionShape, Kernel, choose_kernel, wanted_kernel
 from stepwiser_jax.ops.linear import project
 from stepwiser_jax.runtime.mesh import BATCH, HEADS, replicas
 
@@ -46,7 +46,9 @@ def packed_attention(mesh: Mesh, kernel: Kernel, reach: Array) -> Attend:
 
 @cache
 def packed_kernel(attention: Attention, arch: AttentionShape, mesh: Mesh, dtype: str) -> Kernel:
-    return choose_kernel(attention, mesh, arch.head_size, dtype, partial(packed_probe, arch, mesh, dtype))
+    return choose_kernel(
+        wanted_kernel(attention, mesh, arch.head_size, dtype), partial(packed_probe, arch, mesh, dtype)
+    )
 
 
 def packed_probe(arch: AttentionShape, mesh: Mesh, dtype: str, kernel: Kernel) -> list[Array]:

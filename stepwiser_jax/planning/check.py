@@ -18,7 +18,7 @@ from stepwiser_jax.model.checkpoints import Checkpoints, load_model
 from stepwiser_jax.model.handles import find_model
 from stepwiser_jax.model.heads import spread
 from stepwiser_jax.model.model import Model, compute_dtype
-from stepwiser_jax.ops.kernels import kernel_fault, native_kernel
+from stepwiser_jax.ops.kernels import kernel_fault, wanted_kernel
 from stepwiser_jax.ops.packed import packed_probe
 from stepwiser_jax.ops.paged.cache import paged_probe
 from stepwiser_jax.planning.forecast import Speeds
@@ -105,7 +105,7 @@ class _Checks:
             shardings(find_model(teacher.model, "judge").arch, self._mesh, TRAINING)
             return f"{teacher.model} is at hand, and the mesh divides it"
         open_chat(teacher, None, Devices(self._mesh), self._config.seed)
-        return f"{teacher.model} answers at {teacher.url}"
+        return f"{teacher.model} answers at {teacher.public_url}"
 
     def model(self) -> str:
         self._model = self._config.starting_model().load(self._mesh, texts=self._texts)
@@ -113,18 +113,19 @@ class _Checks:
 
     def kernels(self) -> str:
         mesh, arch = host_mesh(self._mesh), spread(self._model.arch, self._mesh)
-        kernel = native_kernel(jax.default_backend(), arch.head_size, self._dtype)
+        kernel = wanted_kernel("auto", mesh, arch.head_size, self._dtype)
         if kernel == "plain":
             return "plain attention is the only one for this platform, precision and head size"
         page_size = self._config.sampler.page_size
-        for use, trial, keys in (
+        for use, probe, keys in (
             ("training", functools.partial(packed_probe, arch, mesh, self._dtype), ("sft", "train_judge")),
             ("sampling", functools.partial(paged_probe, arch, mesh, page_size, self._dtype), ("sampler",)),
         ):
             used = [
                 f"{key}.attention=plain" for key in keys if getattr(self._config, key).attention == "auto"
             ]
-            if used and (fault := kernel_fault(kernel, trial)):
+            wanted = wanted_kernel("auto", mesh, arch.head_size, self._dtype, paged=use == "sampling")
+            if used and wanted != "plain" and (fault := kernel_fault(kernel, probe)):
                 raise UserError(f"the {kernel} kernel for {use} {fault}. Do without it: {' '.join(used)}")
         return f"{kernel} agrees with plain attention wherever it is used"
 

@@ -154,7 +154,7 @@ class Layout:
 
     def _sampling(self, prefix: str, arch: Architecture, resident: Resident) -> Iterator[Program]:
         mesh, config = self._host, self.config.sampler
-        static = spread(arch, mesh), mesh, self._kernel(arch, config.attention)
+        static = spread(arch, mesh), mesh, self._kernel(arch, config.attention, paged=True)
         sizes, state = (config.page_size, config.longest(arch.context)), self._sampler_state(arch)
         yield self._moving(prefix, arch, resident)
         pages = _by_row(mesh, batches.prefill_batch([], config.prefill_pages, *sizes))
@@ -191,8 +191,8 @@ class Layout:
     def _master(self, arch: Architecture) -> Any:
         return abstract_weights(arch, self.mesh, TRAINING)
 
-    def _kernel(self, arch: Architecture, attention: Attention) -> Kernel:
-        return wanted_kernel(attention, self.mesh, arch.head_size, self._dtype)
+    def _kernel(self, arch: Architecture, attention: Attention, paged: bool = False) -> Kernel:
+        return wanted_kernel(attention, self.mesh, arch.head_size, self._dtype, paged)
 
     @property
     def _host(self) -> Mesh:

@@ -50,7 +50,8 @@ def emulated(monkeypatch):
 @pytest.mark.parametrize("kernel", ["pallas", "cudnn"])
 @pytest.mark.parametrize("probe", PROBES)
 def test_a_kernel_gives_what_plain_attention_does(tiny, mesh, emulated, probe, kernel):
-    run = partial(PROBES[probe], dataclasses.replace(tiny.arch, head_size=128), mesh, "float32")
+    size = 64 if probe == "packed" else 128
+    run = partial(PROBES[probe], dataclasses.replace(tiny.arch, head_size=size), mesh, "float32")
     for found, expected in zip(run(kernel), run("plain"), strict=True):
         assert np.std(expected) > 0.05
         np.testing.assert_allclose(found, expected, atol=1e-4, rtol=1e-4)
@@ -68,24 +69,21 @@ def test_the_sampler_draws_the_same_with_a_kernel(tiny, mesh, emulated, monkeypa
 
 
 @pytest.mark.parametrize("probe", PROBES)
-def test_rounding_to_bfloat16_passes_the_probe(tiny, mesh, emulated, monkeypatch, probe):
-    monkeypatch.setattr(kernels, "native_kernel", lambda *_: "cudnn")
+def test_rounding_to_bfloat16_passes_the_probe(tiny, mesh, emulated, probe):
     run = partial(PROBES[probe], tiny.arch, mesh, "bfloat16")
-    assert kernels.choose_kernel("auto", mesh, 8, "bfloat16", run) == "cudnn"
-    assert kernels.choose_kernel("plain", mesh, 8, "bfloat16", run) == "plain"
+    assert kernels.choose_kernel("cudnn", run) == "cudnn"
 
 
 @pytest.mark.parametrize(
     ("fault", "message"),
     [(lambda x: x[::-1], "differs"), (lambda x: x * np.nan, "differs"), (lambda x: x[99], "IndexError")],
 )
-def test_a_kernel_that_is_wrong_or_fails_is_not_used(mesh, monkeypatch, caplog, fault, message):
+def test_a_kernel_that_is_wrong_or_fails_is_not_used(monkeypatch, caplog, fault, message):
     def probe(kernel):
         return [np.ones(3), np.arange(3.0) if kernel == "plain" else fault(np.arange(3.0))]
 
-    monkeypatch.setattr(kernels, "native_kernel", lambda *_: "pallas")
     monkeypatch.setattr(kernels, "log", logging.getLogger("test"))
-    assert kernels.choose_kernel("auto", mesh, 128, "bfloat16", probe) == "plain"
+    assert kernels.choose_kernel("pallas", probe) == "plain"
     assert message in caplog.text
 
 
@@ -96,3 +94,26 @@ def test_the_real_cudnn_calls_lower_for_cuda(tiny, mesh, monkeypatch, probe):
     run = partial(PROBES[probe], dataclasses.replace(tiny.arch, head_size=128), mesh, "bfloat16", "cudnn")
     text = jax.jit(run).trace().lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("__cudnn$fmha") == 2  # Forward and backward, or trunks and branches.
+
+
+@pytest.mark.parametrize(
+    ("platform", "head_size", "packed", "paged"),
+    [
+        ("tpu", 64, "pallas", "plain"),
+        ("tpu", 128, "pallas", "pallas"),
+        ("tpu", 80, "plain", "plain"),
+        ("gpu", 80, "cudnn", "cudnn"),
+    ],
+)
+def test_each_platform_wants_the_kernels_that_take_the_head_size(
+    monkeypatch, platform, head_size, packed, paged
+):
+    monkeypatch.setattr(kernels, "platform_of", lambda _: platform)
+    wanted = partial(kernels.wanted_kernel, mesh=None, head_size=head_size)
+    assert [wanted("auto", dtype="bfloat16", paged=each) for each in (False, True)] == [packed, paged]
+    assert wanted("plain", dtype="bfloat16") == wanted("auto", dtype="float32") == "plain"
+
+
+def test_splash_lowers_for_a_tpu_at_head_size_64(tiny, mesh):
+    run = partial(packed_probe, dataclasses.replace(tiny.arch, head_size=64), mesh, "bfloat16", "pallas")
+    assert jax.jit(run).trace().lower(lowering_platforms=("tpu",)).as_text().count("@tpu_custom_call") == 3

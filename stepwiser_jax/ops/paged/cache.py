@@ -11,7 +11,15 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from stepwiser_jax.ops.kernels import Attend, Attention, AttentionShape, Kernel, choose_kernel
+from stepwiser_jax.ops.kernels import (
+    Attend,
+    Attention,
+    AttentionShape,
+    Kernel,
+    choose_kernel,
+    platform_of,
+    wanted_kernel,
+)
 from stepwiser_jax.ops.paged.blocks import read_cudnn, read_plain
 from stepwiser_jax.ops.paged.pallas import read_pallas
 from stepwiser_jax.ops.paged.reads import NOWHERE, LayerCache, Reads, Softmax
@@ -21,7 +29,7 @@ _PAGES, _ROWS = P("tensor", BATCH), P(BATCH)
 
 
 def abstract_cache(arch: AttentionShape, mesh: Mesh, pages: int, page_size: int, dtype: str) -> Any:
-    if dtype == "bfloat16" and mesh.devices.flat[0].platform == "cpu":
+    if dtype == "bfloat16" and platform_of(mesh) == "cpu":
         dtype = "uint16"  # The same bits. To write one bfloat16, XLA would convert the whole pool and back.
     shape = (arch.kv_heads, replicas(mesh) * pages, page_size, arch.head_size)
     pool = jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, _PAGES))
@@ -46,7 +54,7 @@ def paged_attention(
 ) -> Attend:
     """Writes each token's key and value at `pages` and `offsets` [B, T], then attends to all of `reads`."""
     readers = {
-        "plain": functools.partial(read_plain, mesh.devices.flat[0].platform),
+        "plain": functools.partial(read_plain, platform_of(mesh)),
         "pallas": read_pallas,
         "cudnn": read_cudnn,
     }
@@ -79,7 +87,7 @@ def paged_kernel(
     attention: Attention, arch: AttentionShape, mesh: Mesh, page_size: int, dtype: str
 ) -> Kernel:
     probe = functools.partial(paged_probe, arch, mesh, page_size, dtype)
-    return choose_kernel(attention, mesh, arch.head_size, dtype, probe)
+    return choose_kernel(wanted_kernel(attention, mesh, arch.head_size, dtype, paged=True), probe)
 
 
 def paged_probe(arch: AttentionShape, mesh: Mesh, page_size: int, dtype: str, kernel: Kernel) -> list[Array]:
