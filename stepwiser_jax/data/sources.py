@@ -7,7 +7,7 @@ from etils import epath
 
 from stepwiser_jax.data.records import Record, Renames, format_of, read_records, skip_note, stem_of
 from stepwiser_jax.data.splits import split_of_row, splits_of_files
-from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.errors import Unavailable, UserError, is_passing
 from stepwiser_jax.tasks.task import HELD_OUT_FIRST, Split
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
@@ -88,7 +88,7 @@ def _from_hub(source: str) -> epath.Path:
         )
     except Exception as error:  # The client's errors share no base class.
         reason = str(error).strip().partition("\n")[0]
-        raise UserError(
+        raise (Unavailable if is_passing(error) else UserError)(
             f"can't fetch {source} ({reason}).\n"
             "Check the name and the network, or give a local path; a gated data set needs `hf auth login`."
         ) from None
