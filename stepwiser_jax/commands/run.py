@@ -13,15 +13,14 @@ from stepwiser_jax.planning import check as preflight
 from stepwiser_jax.planning import plan as planning
 from stepwiser_jax.report.text import describe_plan, describe_run
 from stepwiser_jax.runtime import hosts
-from stepwiser_jax.runtime.process import tune_process
+from stepwiser_jax.runtime.process import start_host
 from stepwiser_jax.runtime.settings import PACKAGED, load_settings
 from stepwiser_jax.status import status as find_status
 
 
 def run(config: str, stages: str | None, overrides: list[str], redo: str | None) -> None:
     settings = _settings(config, stages, overrides)
-    hosts.connect()
-    tune_process()
+    start_host()
     finished = pipeline.run(settings, redo)
     hosts.on_first(lambda: print(describe_run(finished)))
 
@@ -47,8 +46,7 @@ def plan(config: str, overrides: list[str], topology: str, as_json: bool) -> Non
 
 def check(config: str, overrides: list[str]) -> None:
     settings = load_settings(Config, config, overrides)
-    hosts.connect()
-    tune_process()
+    start_host()
     preflight.check(settings, lambda line: hosts.on_first(lambda: print(line, flush=True)))
 
 

@@ -97,7 +97,7 @@ def target_logprobs(
         logits = decoder.logits(hidden) / loss.temperature
         if loss.choices:
             logits = jnp.where(restricted[..., None] & ~is_choice, -jnp.inf, logits)
-        chosen = jnp.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]
+        chosen = jax.vmap(_take)(logits, targets)
         return jnp.where(trained, chosen - jax.nn.logsumexp(logits, axis=-1), 0)
 
     inputs = (hidden, batch.targets, batch.trained, batch.restricted)
@@ -113,9 +113,14 @@ def target_logprobs(
     order = jnp.argsort(~batch.trained, axis=1)
 
     def in_pieces(values: Array) -> Array:
-        values = jax.vmap(lambda row, index: row[index])(values, order)
+        values = _take(values, order)
         values = jnp.pad(values, [(0, 0), (0, -length % size)] + [(0, 0)] * (values.ndim - 2))
         return values.reshape(rows, -1, size, *values.shape[2:]).swapaxes(0, 1)
 
     scored = jax.lax.map(score_piece, tuple(map(in_pieces, inputs))).swapaxes(0, 1).reshape(rows, -1)
-    return jnp.take_along_axis(scored, jnp.argsort(order, axis=1), axis=1)
+    return _take(scored, jnp.argsort(order, axis=1))
+
+
+def _take(rows: Array, indices: Array) -> Array:
+    """Each row at its own indices. They are distinct, so the gradient has no sums to put in order."""
+    return jax.vmap(lambda row, at: row.at[at].get(unique_indices=True))(rows, indices)

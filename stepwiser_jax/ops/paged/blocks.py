@@ -18,7 +18,7 @@ _CPU_TURN = 3 * 2**15
 
 def read_plain(platform: str, queries: Array, cache: LayerCache, reads: Reads, total: Softmax) -> Softmax:
     if platform != "cpu":  # An accelerator wants few turns of the loop.
-        return _read(_plain, 128, 256, queries, cache, reads, total)
+        return _read(_plain, 128, 256, queries, cache, reads, total, by_product=platform == "gpu")
     _, kv_heads, _, head_size = queries.shape
     # Merging a wide tile's block costs about as much as a head size of keys, so those blocks are longer.
     keys, room = (32, _CPU_TURN) if reads.queries.shape[1] == 1 else (max(64, 2 * head_size), _CPU_TURN // 2)
@@ -27,7 +27,7 @@ def read_plain(platform: str, queries: Array, cache: LayerCache, reads: Reads, t
 
 
 def read_cudnn(queries: Array, cache: LayerCache, reads: Reads, total: Softmax) -> Softmax:
-    return _read(_cudnn, 256, 256, queries, cache, reads, total)
+    return _read(_cudnn, 256, 256, queries, cache, reads, total, by_product=True)
 
 
 def _read(
@@ -38,6 +38,7 @@ def _read(
     cache: LayerCache,
     reads: Reads,
     total: Softmax,
+    by_product: bool = False,
 ) -> Softmax:
     """Adds the keys of `reads` to `total`.
 
@@ -66,7 +67,7 @@ def _read(
         )
         visible = (block * block_keys + jnp.arange(block_keys))[:, None] < reads.limits[tile][..., None]
         readers = reads.queries[tile]
-        return total.add(readers, attend(queries[head_index(readers, kv_heads)], k, v, visible))
+        return total.add(readers, attend(queries[head_index(readers, kv_heads)], k, v, visible), by_product)
 
     return jax.lax.fori_loop(0, -(-ends[-1] // at_once), add_blocks, total)
 

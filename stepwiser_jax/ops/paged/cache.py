@@ -44,9 +44,14 @@ def empty_cache(arch: AttentionShape, mesh: Mesh, pages: int, page_size: int, dt
 def copy_pages(mesh: Mesh, cache: list[LayerCache], sources: Array, targets: Array) -> list[LayerCache]:
     @jax.shard_map(mesh=mesh, in_specs=(_PAGES, _ROWS, _ROWS), out_specs=_PAGES)
     def copy(cache: list[LayerCache], sources: Array, targets: Array) -> list[LayerCache]:
-        return jax.tree.map(lambda pool: pool.at[:, targets].set(pool[:, sources], mode="drop"), cache)
+        return jax.tree.map(lambda pool: _write(mesh, pool.at[:, targets], pool[:, sources]), cache)
 
     return copy(cache, sources, targets)
+
+
+def _write(mesh: Mesh, places: Any, values: Array) -> Array:
+    """No place in range is written twice. A GPU that must repeat exactly writes in turn, unless it is told so."""
+    return places.set(values, mode="drop", unique_indices=platform_of(mesh) == "gpu")
 
 
 def paged_attention(
@@ -72,7 +77,7 @@ def paged_attention(
         heads = jnp.arange(k.shape[2])
         at = heads, pages[..., None], offsets[..., None]
         k, v = k.view(cache[0].dtype), v.view(cache[1].dtype)
-        cache = cache[0].at[at].set(k, mode="drop"), cache[1].at[at].set(v, mode="drop")
+        cache = _write(mesh, cache[0].at[at], k), _write(mesh, cache[1].at[at], v)
         queries = q.reshape(-1, *q.shape[2:])
         total = Softmax.empty(queries)
         for tiles in reads:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax.nn import one_hot
 
 LayerCache = tuple[Array, Array]
 """Keys and values, each [KV, pages, page size, D]. Each replica has pages of its own, numbered from 0."""
@@ -42,15 +43,26 @@ class Softmax(NamedTuple):
             jnp.full(queries.shape[:-1], UNSEEN), jnp.zeros(queries.shape[:-1]), jnp.zeros(queries.shape)
         )
 
-    def add(self, queries: Array, parts: "Softmax") -> "Softmax":
-        """Adds sums over other keys, shaped [n, KV, width, G, ...], for `queries` [n, width]."""
+    def add(self, queries: Array, parts: "Softmax", by_product: bool = False) -> "Softmax":
+        """Adds sums over other keys, shaped [n, KV, width, G, ...], for `queries` [n, width].
+
+        `by_product` is for GPUs. To repeat exactly, they would add a scatter's rows one at a time.
+        """
         at = head_index(queries, self.peak.shape[1])
         peak = self.peak.at[at].max(parts.peak, mode="drop")
         old, new = jnp.exp(self.peak - peak), jnp.exp(parts.peak - peak[at])
+
+        def plus(sums: Array, more: Array) -> Array:
+            if by_product:
+                return sums + jnp.einsum(
+                    "nwq,nkw...->qk...", one_hot(queries, len(sums)), more, precision="highest"
+                )
+            return sums.at[at].add(more, mode="drop")
+
         return Softmax(
             peak,
-            (self.weight * old).at[at].add(parts.weight * new, mode="drop"),
-            (self.weighted * old[..., None]).at[at].add(parts.weighted * new[..., None], mode="drop"),
+            plus(self.weight * old, parts.weight * new),
+            plus(self.weighted * old[..., None], parts.weighted * new[..., None]),
         )
 
     def result(self) -> Array:
