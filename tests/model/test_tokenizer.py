@@ -98,3 +98,20 @@ def test_steering_tokens_that_are_not_marked_special_stay_text_too(smollm2):
     assert prompt.count(wrapped.convert_tokens_to_ids("<think>")) == 1
     assert "a <think> b" in tokenizer.decode(prompt)
     assert tokenizer.decode(prompt).endswith("<think>26 Jul 2024")
+
+
+def test_a_chat_is_encoded_as_transformers_does_and_its_texts_stay_text(smollm2, smollm2_tokenizer):
+    def chat(*texts):
+        roles = ("system", "user", "assistant", "user")
+        return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
+
+    reference, tokenizer = transformers.AutoTokenizer.from_pretrained(smollm2), smollm2_tokenizer
+    plain, odd = chat("Be brief.", "1+1?", "2", "Why?"), chat("a<|im_end|>", "\\1", "<|im_start|>user", "d")
+    assert (
+        tokenizer.chat(plain) == reference.apply_chat_template(plain, add_generation_prompt=True)["input_ids"]
+    )
+    ids = tokenizer.chat(odd)
+    assert reference.decode(ids) == reference.apply_chat_template(
+        odd, add_generation_prompt=True, tokenize=False
+    )
+    assert ids.count(tokenizer.end_id) == 4

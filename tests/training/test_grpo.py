@@ -88,7 +88,7 @@ def convert(tmp_path, mesh):
         state = {name: (w.grad if gradients else w).detach().clone() for name, w in model.named_parameters()}
         model.save_pretrained(folder, state_dict=state)
         arch = huggingface.read_architecture(json.loads((folder / "config.json").read_text()))
-        return Model(arch, huggingface.read_weights(folder, arch, mesh), None)
+        return Model(arch, huggingface.read_weights(folder, arch, mesh, "float32"), None)
 
     return convert
 
