@@ -28,7 +28,7 @@ class Endpoint:
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f"{config.key_variable} holds a character that no key has")
         self._settings = config.model_dump(include={"model", "temperature", "max_tokens"})
-        hooks = {"request": [self._authorise], "response": [_expose_failure]}
+        hooks: dict[str, Any] = {"request": [self._authorise], "response": [_expose_failure]}
         http = openai.DefaultHttpxClient(follow_redirects=False, event_hooks=hooks)
         self._client = openai.OpenAI(
             base_url=config.url, api_key="unused", timeout=config.timeout, http_client=http

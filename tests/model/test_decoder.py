@@ -28,7 +28,7 @@ LLAMA3 = {
 
 def read(folder, mesh):
     arch = huggingface.read_architecture(json.loads((folder / "config.json").read_text()))
-    return arch, huggingface.read_weights(folder, arch, mesh)
+    return arch, huggingface.read_weights(folder, arch, mesh, "float32")
 
 
 @pytest.mark.parametrize(

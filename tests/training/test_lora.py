@@ -16,7 +16,7 @@ from tests.tiny import torch_model
 def test_adapters_get_the_gradient_of_a_side_branch_in_pytorch_and_nothing_else_moves(tmp_path, mesh):
     reference, tokens = torch_model("qwen2", tmp_path, tie_word_embeddings=True), list(range(20, 40))
     arch = huggingface.read_architecture(json.loads((tmp_path / "config.json").read_text()))
-    start = huggingface.read_weights(tmp_path, arch, mesh)
+    start = huggingface.read_weights(tmp_path, arch, mesh, "float32")
     config = TrainerConfig(learning_rate=1e-2, lora=LoraConfig(rank=2, alpha=6))
     trainer = Trainer(Model(arch, start, None), mesh, config, Loss(), updates=2)
     for name, weight in trainer.weights.items():
