@@ -24,6 +24,8 @@ from stepwiser_jax.store.profile import profiling
 from stepwiser_jax.store.runs import describe_damage, needs_training
 from stepwiser_jax.workflow import Workflow, open_task
 
+_MEASURED = ("compared", "before", "after", "by_judge", "by_outcome")
+
 
 def run(config: Config, redo: str | None = None) -> dict[str, Folder]:
     """Returns the folder of every stage that is finished for this config. All hosts call it together."""
@@ -35,6 +37,8 @@ def run(config: Config, redo: str | None = None) -> dict[str, Folder]:
         sizes = ", ".join(f"{len(problems)} {split}" for split, problems in task.splits.items())
         log.info(f"problems: {sizes}; dropped: {task.dropped or 'none'}")
         flow = Workflow(config, task, devices, redo)
+        if redo and redo == flow.last["redo"]:
+            log.info(f"{redo}: going on with the attempt that the last --redo began")
         folders = flow.lay_out()
         wanted = {stage: folder for stage, folder in folders.items() if stage in config.stages}
         damage = hosts.on_first(lambda: {stage: folder.damage() for stage, folder in wanted.items()})
@@ -101,15 +105,12 @@ def _prepare(flow: Workflow, damage: dict[str, list[str]], redo: str | None) -> 
                 f"{stage} makes again what is missing or damaged in {folder.path}: {', '.join(lost[:3])}"
             )
             folder.reopen(lost)
-        # From now on, a folder of format 1 knows its inputs and files too.
-        if (
-            stage == redo
-            or (folder.finished and not folder.started)
-            or (folder.upgraded and not folder.damage())
-        ):
-            folder.save(inputs=record)
-            if folder.finished:
-                folder.finish(folder.summary)
+        if folder.upgraded and not folder.finished:  # Or a gain would be between two checkers' grades.
+            folder.discard([name for prefix in _MEASURED for name in folder.names(prefix)])
+        # Any other folder gets its record when its stage starts.
+        unrecorded = (folder.upgraded and not folder.damage()) or (folder.finished and not folder.started)
+        if unrecorded or (stage == redo and not folder.started):
+            folder.adopt(record)
 
 
 def _record(flow: Workflow, redo: str | None) -> None:

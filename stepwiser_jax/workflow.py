@@ -23,10 +23,10 @@ from stepwiser_jax.stages import Checker, Hashed, Inputs
 from stepwiser_jax.store.folders import Folder, stored_folders
 from stepwiser_jax.store.inputs import as_record
 from stepwiser_jax.store.pins import pinned
-from stepwiser_jax.store.runs import borrow, is_run, read_run
-from stepwiser_jax.store.upgrade import Present
+from stepwiser_jax.store.runs import borrow, is_run, lineage, read_run
+from stepwiser_jax.store.upgrade import Present, misfits
 from stepwiser_jax.tasks.rated import RatedSteps
-from stepwiser_jax.tasks.task import Problem, Split, Task
+from stepwiser_jax.tasks.task import Problem, Split, Task, problem_id
 
 
 class Workflow:
@@ -74,11 +74,18 @@ class Workflow:
         )
         self.inputs[stage], self.records[stage] = inputs, record
         stored = self.stored(stage)
-        latest = max(
-            (folder for folder in stored if folder.serves(record)),
-            key=lambda f: (f.record["attempt"], f.finished, f.identity() == self.last["stages"].get(stage)),
-            default=None,
-        )
+
+        def preference(folder: Folder) -> tuple[int, ...]:
+            old = folder.record.get("version_1")
+            fit = -misfits(stage, old, self._present) if old else 0
+            return (
+                folder.record["attempt"],
+                fit,
+                folder.finished,
+                folder.identity() == self.last["stages"].get(stage),
+            )
+
+        latest = max((folder for folder in stored if folder.serves(record)), key=preference, default=None)
         if not latest or stage == self._again:
             attempts = itertools.count(latest.record["attempt"] + 1 if latest else 0)
             new = (Folder.new(self.run_dir, stage, record, attempt) for attempt in attempts)
@@ -111,11 +118,25 @@ class Workflow:
         other = self.config.reuse.trained_judge
         return find_judge(other) if other else Trained(self.folder("train_judge"))
 
-    def _problems(self, split: Split) -> Hashed[Problem]:
-        reported_apart = split == "test" and len({problem.subset for problem in self.task.splits[split]}) > 1
-        return Hashed(
-            self.task.splits[split], lambda p: (p.text, p.answer, p.solution, *[p.subset] * reported_apart)
+    @functools.cached_property
+    def test(self) -> Hashed[Problem]:
+        """The test problems, less those that a borrowed policy or borrowed annotations were trained on."""
+        model, seen = self.policy.model, set()
+        sources = (
+            list(lineage(model.folder)) if self.config.policy_source and isinstance(model, Trained) else []
         )
+        for folder in sources + ([self.folder("annotate")] if self.config.reuse.annotations else []):
+            if folder.inputs.get("train") != self.problems("train").identity:
+                rows = (row for prefix in ("solutions", "chosen", "train") for row in folder.rows(prefix))
+                seen |= {problem_id(row["problem"]) for row in rows}
+        if not (unseen := [problem for problem in self.task.splits["test"] if problem.id not in seen]):
+            raise UserError("the borrowed policy was trained on every test problem; give others")
+        if dropped := len(self.task.splits["test"]) - len(unseen):
+            log.warning(f"{dropped} test problems are left out, since the borrowed run was trained on them")
+        return _hashed(unseen, subsets=True)
+
+    def _problems(self, split: Split) -> Hashed[Problem]:
+        return _hashed(self.task.splits[split])
 
     @functools.cached_property
     def _present(self) -> Present:
@@ -126,7 +147,15 @@ class Workflow:
             c.model.precision,
             task.identity if isinstance(task, RatedSteps) else task.file_hash,
             c.task.check_seconds,
+            as_record({stage: getattr(c, stage) for stage in STAGES}),
+            _hashed(task.splits["test"], subsets=True).identity,
         )
+
+
+def _hashed(problems: list[Problem], subsets: bool = False) -> Hashed[Problem]:
+    """With `subsets`, those count too, if there are several to report apart."""
+    apart = subsets and len({problem.subset for problem in problems}) > 1
+    return Hashed(problems, lambda each: (each.text, each.answer, each.solution, *[each.subset] * apart))
 
 
 @contextmanager

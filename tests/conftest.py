@@ -91,14 +91,14 @@ def command(capsys):
 
 
 @pytest.fixture
-def lender(tmp_path):
+def stored_run(tmp_path):
     """A copy of a small finished run."""
-    return shutil.copytree(Path(__file__).parent / "stored/v1/finished", tmp_path / "lender")
+    return shutil.copytree(Path(__file__).parent / "stored/v1/finished", tmp_path / "stored_run")
 
 
 @pytest.fixture
-def rerun(command, lender, tmp_path):
-    """Runs the lender's config, with changes, in `tmp_path / "run"`."""
+def rerun(command, stored_run, tmp_path):
+    """Runs the stored run's config, with changes, in `tmp_path / "run"`."""
     config = Path(__file__).parent / "stored/v1/config.yaml"
     return lambda *words: command("--config", config, f"run_dir={tmp_path / 'run'}", *words)
 

@@ -78,7 +78,7 @@ class Sampler(ScriptedSampler):
             )
             text = valid if source.random() < 0.5 else "No."
         else:
-            text = solution(re.search(r"\d(\D\d)+", asked)[0], written, source, tags=asked[0] != "B")
+            text = solution(re.search(r"\d(\D\d)+", asked)[0], written, source, tags=asked[0] not in "BS")
         return [*self.tokenizer.encode(text), self.tokenizer.end_id]
 
 

@@ -25,9 +25,9 @@ def by_its_card(folder, steps=STEPS):
     return names["result"]
 
 
-def test_a_judge_and_its_policy_write_the_same_text_in_transformers(command, lender, tmp_path):
-    assert command("export", lender, tmp_path / "judge")[0] == 0
-    judged = Judge.load(lender).judge(PROBLEM, STEPS)
+def test_a_judge_and_its_policy_write_the_same_text_in_transformers(command, stored_run, tmp_path):
+    assert command("export", stored_run, tmp_path / "judge")[0] == 0
+    judged = Judge.load(stored_run).judge(PROBLEM, STEPS)
     assert Judge.load(tmp_path / "judge").judge(PROBLEM, STEPS) == judged
     for count, step in enumerate(judged["steps"], 1):
         reply = by_its_card(tmp_path / "judge", STEPS[:count])
@@ -36,29 +36,30 @@ def test_a_judge_and_its_policy_write_the_same_text_in_transformers(command, len
             step["verdict"] == "positive",
         )
     assert (
-        f"| Mean | 11 | {summary(lender)['evaluate']['f1']:.2f}" in (tmp_path / "judge/README.md").read_text()
+        f"| Mean | 11 | {summary(stored_run)['evaluate']['f1']:.2f}"
+        in (tmp_path / "judge/README.md").read_text()
     )
 
-    assert command("export", lender / "sft", tmp_path / "policy")[0] == 0
+    assert command("export", stored_run / "sft", tmp_path / "policy")[0] == 0
     [ours], [again] = (
         Solver.load(each, max_tokens=60).solve([PROBLEM], "plain", temperature=0)
-        for each in (lender, tmp_path / "policy")
+        for each in (stored_run, tmp_path / "policy")
     )
     assert ours == again
     assert re.findall("<chunk>(.*?)</chunk>", by_its_card(tmp_path / "policy")) == ours["chunks"]
     for words, message in (
-        ([lender, tmp_path / "judge"], "not an empty folder"),
+        ([stored_run, tmp_path / "judge"], "not an empty folder"),
         ([tmp_path, tmp_path / "new"], "neither a run"),
     ):
         status, _, err = command("export", *words)
         assert (status, message in err) == (2, True)
 
 
-def test_a_classifier_trained_with_lora_gives_the_same_probabilities(rerun, command, lender, tmp_path):
+def test_a_classifier_trained_with_lora_gives_the_same_probabilities(rerun, command, stored_run, tmp_path):
     words = ["judge.kind=classifier", "train_judge.lora.rank=2", "train_judge.learning_rate=3e-2"]
-    assert rerun(f"run_dir={lender}", *words, "--stages", "train_judge")[0] == 0
-    assert command("export", lender, tmp_path / "out")[0] == 0
-    ours = [step["score"] for step in Judge.load(lender).judge(PROBLEM, STEPS)["steps"]]
+    assert rerun(f"run_dir={stored_run}", *words, "--stages", "train_judge")[0] == 0
+    assert command("export", stored_run, tmp_path / "out")[0] == 0
+    ours = [step["score"] for step in Judge.load(stored_run).judge(PROBLEM, STEPS)["steps"]]
     assert abs(ours[0] - ours[1]) > 1e-3
     assert by_its_card(tmp_path / "out")[:, 1].tolist() == pytest.approx(ours, abs=1e-5)
     assert [step["score"] for step in Judge.load(tmp_path / "out").judge(PROBLEM, STEPS)["steps"]] == ours

@@ -57,9 +57,9 @@ def test_a_classifier_learns_three_classes_from_labelled_recipes(command, tmp_pa
 
 
 def test_a_discriminative_judge_guides_search_filters_labels_and_is_compared(
-    rerun, command, lender, tmp_path
+    rerun, command, stored_run, tmp_path
 ):
-    reused, run_dir = f"reuse.annotations={lender}", tmp_path / "run"
+    reused, run_dir = f"reuse.annotations={stored_run}", tmp_path / "run"
     status, _, err = rerun(
         reused,
         "judge.kind=discriminative",
@@ -70,15 +70,15 @@ def test_a_discriminative_judge_guides_search_filters_labels_and_is_compared(
     attempts = [each for row in rows(run_dir, "search") for each in row["attempts"] if each["text"]]
     assert attempts
     assert all(each["accepted"] == (each["score"] >= 0.5) and each["judge_tokens"] > 0 for each in attempts)
-    report = json.loads(command("compare", run_dir, lender, "--json")[1])
+    report = json.loads(command("compare", run_dir, stored_run, "--json")[1])
     assert [report[side]["f1"] for side in ("first", "second")] == [
-        summary(each)["evaluate"]["f1"] for each in (run_dir, lender)
+        summary(each)["evaluate"]["f1"] for each in (run_dir, stored_run)
     ]
 
     filters = [f"label.second_judge={run_dir}", "label.min_confidence=0.7", "label.balance=false"]
     status, _, err = rerun(reused, f"run_dir={tmp_path / 'other'}", *filters, "--stages", "label")
     assert status == 0, err
-    second, solutions = Judge.load(run_dir), rows(lender, "label", "solutions-train-*")
+    second, solutions = Judge.load(run_dir), rows(stored_run, "label", "solutions-train-*")
     expected = [
         {"solution": number, "step": at, "label": label}
         for number, row in enumerate(solutions)
@@ -91,29 +91,33 @@ def test_a_discriminative_judge_guides_search_filters_labels_and_is_compared(
     counts = summary(tmp_path / "other")["label"]["train"]
     assert min(counts["unsure"], counts["disputed"], counts["examples"]) > 0
     assert rows(tmp_path / "other", "label", "examples-validation") == rows(
-        lender, "label", "examples-validation"
+        stored_run, "label", "examples-validation"
     )
 
 
-def test_rejection_sampling_from_an_sft_folder_on_blank_line_steps(rerun, lender, tmp_path):
+def test_rejection_sampling_from_an_sft_folder_on_blank_line_steps(rerun, stored_run, tmp_path):
     words = [
-        f"run_dir={lender}",
-        f"reuse.judge={folder(lender, 'sft')}",
+        f"run_dir={stored_run}",
+        f"reuse.judge={folder(stored_run, 'sft')}",
         "train_judge.rejection_sampling=true",
     ]
     words += ["annotate.steps=blank_lines", "evaluate.votes=3", "judge.force_verdict=true"]
     status, _, err = rerun(*words, "--stages", "annotate,label,train_judge,evaluate")
     assert status == 0, err
-    assert len(list(lender.glob("samples/*"))) == 2  # Cut 1 of a solution is another place now.
-    assert any("\n" in chunk for row in rows(lender, "label", "solutions-*") for chunk in row["chunks"])
-    assert summary(lender)["train_judge"]["examples"] == len(rows(lender, "train_judge", "replies-*")) > 0
-    assert "reward" not in metrics(lender)[0]
+    assert len(list(stored_run.glob("samples/*"))) == 2  # Cut 1 of a solution is another place now.
+    assert any("\n" in chunk for row in rows(stored_run, "label", "solutions-*") for chunk in row["chunks"])
+    assert (
+        summary(stored_run)["train_judge"]["examples"]
+        == len(rows(stored_run, "train_judge", "replies-*"))
+        > 0
+    )
+    assert "reward" not in metrics(stored_run)[0]
 
 
-def test_gold_labels_are_the_tasks_own_up_to_the_first_error(rerun, lender, monkeypatch):
+def test_gold_labels_are_the_tasks_own_up_to_the_first_error(rerun, stored_run, monkeypatch):
     monkeypatch.setattr(Chains, "first_error", lambda self, problem, steps: 1 if len(steps) > 2 else -1)
-    assert rerun(f"run_dir={lender}", "label.gold=true", "--stages", "label")[0] == 0
-    for row in rows(lender, "label", "solutions-*"):
+    assert rerun(f"run_dir={stored_run}", "label.gold=true", "--stages", "label")[0] == 0
+    for row in rows(stored_run, "label", "solutions-*"):
         assert row["labels"] == ([True, False] if len(row["chunks"]) > 2 else [True] * len(row["chunks"]))
 
 
@@ -145,8 +149,8 @@ def test_only_the_judges_that_were_trained_wrongly_are_trained_again(words, code
         (["task.chains=null", "task.steps=file.json"], "only reuse.judge applies"),
     ],
 )
-def test_settings_that_would_do_nothing_are_refused(rerun, lender, words, message):
-    status, _, err = rerun(f"reuse.annotations={lender}", *words)
+def test_settings_that_would_do_nothing_are_refused(rerun, stored_run, words, message):
+    status, _, err = rerun(f"reuse.annotations={stored_run}", *words)
     assert (status, message in err) == (2, True), err
 
 

@@ -98,6 +98,12 @@ def test_it_resumes_after_a_kill_and_another_rule_draws_nothing(label, scripted,
     assert scripted == []
 
 
+def test_one_text_cut_in_several_ways_gets_each_ways_labels(label):
+    cuts = [["\n".join(WRONG[:2]), WRONG[2]], WRONG, [WRONG[0], "\n".join(WRONG[1:])]]
+    results = label(list(map(row, cuts)), "--policy", "some/model", "--rollouts", 100, "--rule", "rel_ratio")
+    assert [each["labels"] for each in results] == [[False, False], [True, False, False], [True, False]]
+
+
 def test_a_file_with_no_answers_is_refused_before_any_work(label, scripted):
     assert (label([{"problem": "1+1", "steps": ["2"]}], status=2), scripted) == ([], [])
 

@@ -16,26 +16,30 @@ def files(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_reused_annotations_are_relabelled_and_the_lender_is_left_alone(rerun, lender, tmp_path):
-    before = files(lender)
-    assert rerun(f"reuse.annotations={lender}", "--stages", "label")[0] == 0
-    for ours, theirs in zip(rows(tmp_path / "run", "label"), rows(lender, "label"), strict=True):
+def test_reused_annotations_are_relabelled_and_the_other_run_is_left_alone(rerun, stored_run, tmp_path):
+    before = files(stored_run)
+    assert rerun(f"reuse.annotations={stored_run}", "--stages", "label")[0] == 0
+    for ours, theirs in zip(rows(tmp_path / "run", "label"), rows(stored_run, "label"), strict=True):
         assert {name: ours[name] for name in theirs} == theirs
     assert {path.name for path in (tmp_path / "run").iterdir() if path.is_dir()} == {"label"}
-    assert files(lender) == before
+    assert files(stored_run) == before
 
-    record = json.loads((lender / "run.json").read_text())  # The lender goes on to other settings.
-    (lender / "run.json").write_text(
+    record = json.loads((stored_run / "run.json").read_text())  # The other run goes on to other settings.
+    (stored_run / "run.json").write_text(
         json.dumps(record | {"stages": {stage: f"{stage}/other" for stage in record["stages"]}})
     )
-    status, _, err = rerun(f"reuse.annotations={lender}", "--stages", "label")
+    status, _, err = rerun(f"reuse.annotations={stored_run}", "--stages", "label")
     assert (status, err.count("already finished")) == (0, 1)
 
 
-def test_a_judge_starts_from_another_model_and_trains_adapters(rerun, lender, tiny, tmp_path):
+def test_a_judge_starts_from_another_model_and_trains_adapters(rerun, stored_run, tiny, tmp_path):
     torch_model("qwen3", tmp_path / "model", head_dim=8, max_position_embeddings=256)
     tiny.tokenizer.save(epath.Path(tmp_path / "model"))
-    words = [f"reuse.annotations={lender}", f"reuse.judge={tmp_path / 'model'}", "train_judge.lora.rank=2"]
+    words = [
+        f"reuse.annotations={stored_run}",
+        f"reuse.judge={tmp_path / 'model'}",
+        "train_judge.lora.rank=2",
+    ]
     words += ["judge.force_verdict=true", "judge.context=256", "train_judge.max_prompt_tokens=200"]
     for _ in range(2):  # The second time, from the adapters in the checkpoint.
         status, _, err = rerun(*words, "--stages", "label,train_judge", "sampler.rows=16")
@@ -46,12 +50,15 @@ def test_a_judge_starts_from_another_model_and_trains_adapters(rerun, lender, ti
     assert json.loads((trained / "best/model.json").read_text())["architecture"]["family"] == "qwen3"
 
 
-def test_the_users_solutions_are_labelled_by_the_reused_policys_rollouts(rerun, lender, tmp_path):
-    labelled = [row for row in rows(lender, "label", "solutions-*") if len(row["chunks"]) > 1]
+def test_the_users_solutions_are_labelled_by_the_reused_policys_rollouts(rerun, stored_run, tmp_path):
+    labelled = [row for row in rows(stored_run, "label", "solutions-*") if len(row["chunks"]) > 1]
     given = [{"problem": row["problem"], "steps": ["1+1=2", *row["chunks"]]} for row in labelled]
     (tmp_path / "mine.json").write_text(json.dumps([*given, {"problem": "unknown", "steps": ["1"]}]))
     status, _, err = rerun(
-        f"reuse.policy={lender}", f"reuse.solutions={tmp_path / 'mine.json'}", "--stages", "annotate,label"
+        f"reuse.policy={stored_run}",
+        f"reuse.solutions={tmp_path / 'mine.json'}",
+        "--stages",
+        "annotate,label",
     )
     assert status == 0, err
     assert "1 rows of" in err
@@ -66,30 +73,36 @@ def test_the_users_solutions_are_labelled_by_the_reused_policys_rollouts(rerun, 
     ("cut", "steps"),
     [("chunks", ["1+1=2", "2+1=3\n\n", "3=\\boxed{3}"]), ("blank_lines", ["1+1=2", "2+1=3\n\n3=\\boxed{3}"])],
 )
-def test_the_users_steps_are_laid_out_as_the_policy_writes(rerun, lender, tmp_path, monkeypatch, cut, steps):
+def test_the_users_steps_are_laid_out_as_the_policy_writes(
+    rerun, stored_run, tmp_path, monkeypatch, cut, steps
+):
     continued, prefix = set(), Annotation.prefix
     monkeypatch.setattr(Annotation, "prefix", lambda *at: continued.add(tuple(found := prefix(*at))) or found)
-    problems = {row["problem"] for row in rows(lender, "label", "solutions-*")}
+    problems = {row["problem"] for row in rows(stored_run, "label", "solutions-*")}
     (tmp_path / "mine.json").write_text(json.dumps([{"problem": each, "steps": steps} for each in problems]))
-    words = [f"reuse.policy={lender}", f"reuse.solutions={tmp_path / 'mine.json'}", f"annotate.steps={cut}"]
+    words = [
+        f"reuse.policy={stored_run}",
+        f"reuse.solutions={tmp_path / 'mine.json'}",
+        f"annotate.steps={cut}",
+    ]
     status, _, err = rerun(*words, "--stages", "annotate")
     assert (status, "final answer's grade" in err) == (0, False), err
-    tokenizer = Tokenizer.load(epath.Path(folder(lender, "sft") / "latest/tokenizer"))
+    tokenizer = Tokenizer.load(epath.Path(folder(stored_run, "sft") / "latest/tokenizer"))
     chunks = ["<chunk>1+1=2</chunk>", "<chunk>2+1=3</chunk>", "<chunk>3=\\boxed{3}</chunk>"]
     assert set(map(tokenizer.decode, continued)) == {"\n".join(chunks[:count]) for count in (1, 2)}
 
 
-def test_steps_that_are_whole_solutions_are_warned_of(rerun, lender):
-    status, _, err = rerun(f"reuse.policy={lender}", "annotate.steps=blank_lines", "--stages", "annotate")
+def test_steps_that_are_whole_solutions_are_warned_of(rerun, stored_run):
+    status, _, err = rerun(f"reuse.policy={stored_run}", "annotate.steps=blank_lines", "--stages", "annotate")
     assert (status, "most labels are just the final answer's grade" in err) == (0, True), err
 
 
-def test_annotations_must_come_from_the_policy_that_was_borrowed(rerun, lender):
-    stage = folder(lender, "annotate")
+def test_annotations_must_come_from_the_policy_that_was_borrowed(rerun, stored_run):
+    stage = folder(stored_run, "annotate")
     record = json.loads((stage / "stage.json").read_text())
     record["inputs"]["tuned"] = "sft/retrained"
     (stage / "stage.json").write_text(json.dumps(record))
-    status, _, err = rerun(f"reuse.annotations={lender}", "--stages", "label")
+    status, _, err = rerun(f"reuse.annotations={stored_run}", "--stages", "label")
     assert status == 2
     assert "annotations are from sft/retrained" in err
 
@@ -97,32 +110,32 @@ def test_annotations_must_come_from_the_policy_that_was_borrowed(rerun, lender):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["reuse.policy=LENDER", "prompts.policy=Solve {{ problem }}"], "tuned on another prompt"),
-        (["reuse.annotations=LENDER/sft"], "not a run directory"),
-        (["policy=LENDER/train_judge"], "holds a judge"),
-        (["policy=LENDER", "reuse.policy=LENDER"], "each name the policy"),
-        (["reuse.policy=LENDER", "reuse.annotations=LENDER"], "come with their policy"),
+        (["reuse.policy=STORED", "prompts.policy=Solve {{ problem }}"], "tuned on another prompt"),
+        (["reuse.annotations=STORED/sft"], "not a run directory"),
+        (["policy=STORED/train_judge"], "holds a judge"),
+        (["policy=STORED", "reuse.policy=STORED"], "each name the policy"),
+        (["reuse.policy=STORED", "reuse.annotations=STORED"], "come with their policy"),
     ],
 )
-def test_a_reuse_that_would_mislead_is_refused(rerun, lender, words, message):
-    status, _, err = rerun(*(word.replace("LENDER", str(lender)) for word in words))
+def test_a_reuse_that_would_mislead_is_refused(rerun, stored_run, words, message):
+    status, _, err = rerun(*(word.replace("STORED", str(stored_run)) for word in words))
     assert status == 2
     assert message in err
 
 
-def test_adaptive_annotations_serve_only_their_own_rule(rerun, lender):
-    assert rerun(f"run_dir={lender}", "annotate.adaptive=true", "--stages", "annotate")[0] == 0
-    status, _, err = rerun(f"reuse.annotations={lender}", "label.rule=abs_q")
+def test_adaptive_annotations_serve_only_their_own_rule(rerun, stored_run):
+    assert rerun(f"run_dir={stored_run}", "annotate.adaptive=true", "--stages", "annotate")[0] == 0
+    status, _, err = rerun(f"reuse.annotations={stored_run}", "label.rule=abs_q")
     assert status == 2
     assert "only the rollouts that their own label settings needed" in err
 
 
-def test_problems_that_came_with_reused_annotations_count_as_contamination(rerun, lender, tmp_path):
-    problem = rows(lender, "label", "solutions-train-*")[0]["problem"]
+def test_problems_that_came_with_reused_annotations_count_as_contamination(rerun, stored_run, tmp_path):
+    problem = rows(stored_run, "label", "solutions-train-*")[0]["problem"]
     items = [{"problem": text, "steps": ["1+1=2"], "label": 0} for text in (problem, "unseen")]
     (tmp_path / "items.json").write_text(json.dumps(items))
     others = [{"problem": f"Problem {n}", "answer": n} for n in range(99)]
     (tmp_path / "rows.json").write_text(json.dumps(others))
     words = ["task.chains=null", f"task.data={tmp_path}/rows.json", f"evaluate.data={tmp_path}/items.json"]
-    assert rerun(f"reuse.annotations={lender}", *words, "--stages", "label,train_judge,evaluate")[0] == 0
+    assert rerun(f"reuse.annotations={stored_run}", *words, "--stages", "label,train_judge,evaluate")[0] == 0
     assert summary(tmp_path / "run")["evaluate"]["contaminated_items"] == 1

@@ -355,3 +355,55 @@ def test_exported_labels_are_the_runs_own_and_train_a_judge(run, command):
         summary(Path("steps"))["label"]["validation"]["labels"]
         == summary(RUN)["label"]["validation"]["labels"]
     )
+
+
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [
+        (["task.data=rows.jsonl"], ["task.custom=null"]),
+        (["task.options.strict=true"], ["task.options.strict=false"]),
+    ],
+)
+def test_dropping_a_checker_or_changing_its_options_grades_again(run, states, first, then):
+    Path("own.py").write_text(
+        "from stepwiser_jax import Problem\nfrom stepwiser_jax.tasks.maths import Maths\n"
+        "class Own(Maths):\n    @staticmethod\n    def generate(seed, strict: bool):\n"
+        "        return [('train', Problem(f'{n % 7}+{n // 7 + 1}*1', str((n + n // 7 + 1) % 7))) for n in range(42)]"
+    )
+    problems = [{"problem": f"{n % 7}+{n // 7 + 1}*1", "answer": (n + n // 7 + 1) % 7} for n in range(42)]
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, problems)))
+    run(*(words := ["policy=some/model", *OWN, *first, "--stages", "annotate"]))
+    assert states(*words, *then)["annotate"] == ("to do", "the task's code changed")
+
+
+def test_a_borrowed_policy_is_not_tested_on_problems_that_it_was_tuned_on(run):
+    run("run_dir=first", *TRAINED)
+    taught = {row["problem"] for row in rows(Path("first"), "segment")}
+    words = [
+        "reuse.trained_judge=first",
+        "task.test_share=0.45",
+        "search.problems=null",
+        "--stages",
+        "search",
+    ]
+    assert "test problems are left out" in run("policy=first", *words)
+    assert not taught & {row["problem"] for row in rows(RUN, "search")}
+
+
+def test_stopping_early_keeps_the_same_shards_whatever_more_hosts_had_committed(run):
+    words = [
+        "annotate.stop_when_enough=true",
+        "annotate.shard_problems=1",
+        "--stages",
+        "segment,sft,annotate",
+    ]
+    run(*words, "train_judge.steps=4")
+    more = folder(RUN, "annotate")
+    run(*words)
+    kept = rows(RUN, "annotate")
+    for path in more.glob("train-*"):
+        shutil.copy(path, folder(RUN, "annotate"))
+    (folder(RUN, "annotate") / "done.json").unlink()
+    assert len(rows(RUN, "annotate")) > len(kept)
+    run(*words)
+    assert rows(RUN, "annotate") == kept

@@ -193,3 +193,35 @@ def test_a_stored_stage_that_has_lost_a_shard_is_made_whole(run, states, request
     assert {key: summary(Path("finished"))["annotate"][key] for key in figures} | {
         "seconds": 0
     } == figures | {"seconds": 0}
+
+
+@pytest.mark.parametrize("lost", ["train_judge/*/best", "sft/*/latest/steps", "label/*/examples-train.json"])
+def test_a_stored_stage_that_has_lost_another_file_is_not_called_finished(states, lost):
+    [path] = Path("finished").glob(lost)
+    shutil.rmtree(path) if path.is_dir() else path.unlink()
+    assert states("finished")[lost.partition("/")[0]][0] == "started"
+
+
+def test_of_stored_folders_that_now_serve_alike_the_one_that_later_stages_rest_on_is_chosen(states):
+    """As if 53c26e0 had last run with another `segment.keep` and `task.check_seconds`."""
+    run_dir, record = Path("finished"), json.loads(Path("finished/run.json").read_text())
+    shutil.copytree(next(run_dir.glob("samples/*")), run_dir / "samples/0")
+    for stage, changes in ("segment", {"settings": {"keep": 1}}), ("annotate", {"samples": "samples/0"}):
+        path = shutil.copytree(folder(run_dir, stage), run_dir / stage / "0") / "stage.json"
+        stored = json.loads(path.read_text())
+        path.write_text(json.dumps(stored | {"inputs": stored["inputs"] | changes}))
+        record["stages"][stage] = f"{stage}/0"
+    (run_dir / "run.json").write_text(json.dumps(record))
+    assert {state for state, _ in states("finished").values()} == {"finished"}
+
+
+def test_an_unfinished_stored_stage_measures_again_with_todays_checker(run):
+    (trained := folder(Path("finished"), "train_policy") / "done.json").unlink()
+    run("finished")
+    assert "crc32" in trained.with_name("before-00000.json").read_text()
+
+
+def test_cleaning_leaves_a_stored_judge_that_it_keeps_within_reach(run, command, states):
+    run("finished", "label.rule=abs_q", "--stages", "label")
+    assert "evaluate/" in command("clean", "finished", "--yes")[1]
+    assert [states("finished")[stage][0] for stage in ("train_judge", "evaluate")] == ["finished", "to do"]

@@ -12,7 +12,7 @@ from typing import Any
 
 from stepwiser_jax.data.cleaning import Cleaner, HeldOut, held_out
 from stepwiser_jax.data.overlap import ProblemSet
-from stepwiser_jax.data.problems import Posed, read_problem_texts, read_problems
+from stepwiser_jax.data.problems import Entry, read_problem_texts, read_problems
 from stepwiser_jax.data.solutions import Solution, read_solutions
 from stepwiser_jax.method.chunks import untag
 from stepwiser_jax.runtime.errors import UserError
@@ -30,15 +30,15 @@ def data(file: str, fields: list[tuple[str, str]], exclude: list[str], dropped: 
     benchmarks: list[HeldOut] = [("test", ProblemSet(read_problem_texts(source))) for source in exclude]
     with _read_twice(read_problems(file, dict(fields))) as (first, second):
         cleaner, kept = Cleaner([*benchmarks, *held_out(first)], maths=True), 0
-        for posed in second:
-            if not (row := cleaner.drop(posed)):
+        for entry in second:
+            if not (row := cleaner.drop(entry)):
                 kept += 1
             elif cleaner.counts[row["reason"]] <= _NAMED:
-                log.info(f"dropped {posed.place}: {row['reason']}")
+                log.info(f"dropped {entry.place}: {row['reason']}")
             if bool(row) == dropped:
-                problem = posed.problem
-                shown = row or {"id": posed.id, "problem": problem.text, "answer": problem.answer}
-                print(json.dumps(shown | {"solution": problem.solution, "split": posed.split}, default=str))
+                problem = entry.problem
+                shown = row or {"id": entry.id, "problem": problem.text, "answer": problem.answer}
+                print(json.dumps(shown | {"solution": problem.solution, "split": entry.split}, default=str))
     counts = f"dropped {cleaner.counts.total()}" + (f": {dict(cleaner.counts)}" if cleaner.counts else "")
     if not kept and not dropped:
         raise UserError(
@@ -48,15 +48,15 @@ def data(file: str, fields: list[tuple[str, str]], exclude: list[str], dropped: 
 
 
 @contextmanager
-def _read_twice(rows: Iterable[Posed]) -> Iterator[tuple[Iterator[Posed], Iterator[Posed]]]:
+def _read_twice(rows: Iterable[Entry]) -> Iterator[tuple[Iterator[Entry], Iterator[Entry]]]:
     """The last row may be a test problem that the first one copies. Meanwhile the rows wait on disk."""
 
-    def first() -> Iterator[Posed]:
+    def first() -> Iterator[Entry]:
         for row in rows:
             pickle.dump(row, spool)
             yield row
 
-    def second() -> Iterator[Posed]:
+    def second() -> Iterator[Entry]:
         spool.seek(0)
         while spool.peek(1):
             yield pickle.load(spool)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stepwiser_jax.data.overlap import ProblemSet
-from stepwiser_jax.data.problems import Posed
+from stepwiser_jax.data.problems import Entry
 from stepwiser_jax.tasks.references import usable_reference
 from stepwiser_jax.tasks.task import HELD_OUT_FIRST, Split
 
@@ -21,10 +21,10 @@ HeldOut = tuple[Split, ProblemSet]
 """Problems that no less held-out split may pose. A benchmark's count as test problems."""
 
 
-def held_out(posed: Iterable[Posed], exact: bool = False) -> list[HeldOut]:
+def held_out(entries: Iterable[Entry], exact: bool = False) -> list[HeldOut]:
     """With `exact`, only copies of the validation and test problems will be found, and not texts that hold one."""
     groups = defaultdict(list)
-    for each in posed:
+    for each in entries:
         if each.split != "train":
             groups[each.split, each.problem.subset].append(each.problem.text)
     return [(split, ProblemSet.of(group, exact)) for (split, _), group in groups.items()]
@@ -39,44 +39,44 @@ class Cleaner:
     counts: Counter[str] = field(default_factory=Counter)
     _seen: dict[Split, set[str]] = field(default_factory=lambda: defaultdict(set))
 
-    def drop(self, posed: Posed) -> dict[str, Any] | None:
+    def drop(self, entry: Entry) -> dict[str, Any] | None:
         """A description of the row, with the reason, if it is to be dropped."""
-        if not (reason := self._fault(posed) or self._repeat(posed)):
+        if not (reason := self._fault(entry) or self._repeat(entry)):
             return None
         self.counts[reason] += 1
         return {
-            "id": posed.id,
+            "id": entry.id,
             "reason": reason,
-            "place": posed.place,
-            "problem": posed.problem.text,
-            "answer": posed.problem.answer,
+            "place": entry.place,
+            "problem": entry.problem.text,
+            "answer": entry.problem.answer,
         }
 
-    def _fault(self, posed: Posed) -> str | None:
-        text, answer = posed.problem.text, posed.problem.answer
-        if not text or posed.fault:
-            return posed.fault or "no_problem"
+    def _fault(self, entry: Entry) -> str | None:
+        text, answer = entry.problem.text, entry.problem.answer
+        if not text or entry.fault:
+            return entry.fault or "no_problem"
         if self.needs_answers and re.sub(r"\\text|[\s{}]", "", answer).lower() in ("", "proof"):
             return "no_answer"
         if not self.maths:
             return None
         if not usable_reference(answer):
             return "unverifiable"
-        if posed.inferred and _PROOF.search(text):
+        if entry.inferred and _PROOF.search(text):
             return "proof"
         if (
-            posed.inferred
+            entry.inferred
             and _LETTER.fullmatch(_MARKUP.sub("", answer))
             and len({*_OPTION.findall(text)}) == 3
         ):
             return "multiple_choice"
         return None
 
-    def _repeat(self, posed: Posed) -> str | None:
-        stricter = HELD_OUT_FIRST[: HELD_OUT_FIRST.index(posed.split)]
-        if any(posed.problem.text in problems for split, problems in self.held_out if split in stricter):
+    def _repeat(self, entry: Entry) -> str | None:
+        stricter = HELD_OUT_FIRST[: HELD_OUT_FIRST.index(entry.split)]
+        if any(entry.problem.text in problems for split, problems in self.held_out if split in stricter):
             return "in_test_set"
-        if (key := posed.problem.id) in self._seen[posed.split]:
+        if (key := entry.problem.id) in self._seen[entry.split]:
             return "duplicate"
-        self._seen[posed.split].add(key)
+        self._seen[entry.split].add(key)
         return None

@@ -11,7 +11,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from stepwiser_jax.data.cleaning import Cleaner, HeldOut, held_out
 from stepwiser_jax.data.overlap import ProblemSet
-from stepwiser_jax.data.problems import Posed, read_problem_texts, read_problems
+from stepwiser_jax.data.problems import Entry, read_problem_texts, read_problems
 from stepwiser_jax.data.rated import read_rated
 from stepwiser_jax.data.sources import read_splits
 from stepwiser_jax.runtime.errors import UserError
@@ -93,22 +93,22 @@ def load_task(
     counts: Counter[str] = Counter()
     rows: list[dict[str, Any]] = []
 
-    def sift(posed: list[Posed], held: list[HeldOut]) -> list[Posed]:
+    def sift(entries: list[Entry], held: list[HeldOut]) -> list[Entry]:
         cleaner, kept = Cleaner(held, not config.steps, bool(config.data) and not config.custom, counts), []
-        for each in posed:
+        for each in entries:
             if not (dropped := cleaner.drop(each)):
                 kept.append(each)
             elif each.place:
                 rows.append(dropped)
         return kept
 
-    def clean(own: Iterable[Posed]) -> tuple[Splits, dict[str, int]]:
-        named, posed = (
+    def clean(own: Iterable[Entry]) -> tuple[Splits, dict[str, int]]:
+        named, entries = (
             list(_read_tests(tests)),
             sorted(own, key=lambda each: HELD_OUT_FIRST.index(each.split)),
         )
         benchmarks: list[HeldOut] = [("test", each) for each in excluded]
-        if not (kept := sift(named + posed, benchmarks + held_out(named) + held_out(posed, exact))):
+        if not (kept := sift(named + entries, benchmarks + held_out(named) + held_out(entries, exact))):
             first = f" The first, at {rows[0]['place']}: {rows[0]['reason']}." if rows else ""
             raise UserError(
                 f"the task has no usable problem; dropped: {dict(counts) or 'none'}.{first}\n"
@@ -124,13 +124,13 @@ def load_task(
     task: Task
     read = read_problems(config.data or "", config.fields.changed())
     if config.chains:
-        task = Chains(*clean(Posed("train", problem) for problem in draw_problems(config.chains, seed)), seed)
+        task = Chains(*clean(Entry("train", problem) for problem in draw_problems(config.chains, seed)), seed)
     elif config.steps:
-        posed, solutions = _read_steps(config.steps, counts)
-        task = RatedSteps(*clean(posed), solutions)
+        entries, solutions = _read_steps(config.steps, counts)
+        task = RatedSteps(*clean(entries), solutions)
     elif config.custom:
         own = custom.load_class(config.custom, config.check_seconds)
-        drawn = read if config.data else (Posed(*pair) for pair in own.generate(seed, config.options))
+        drawn = read if config.data else (Entry(*pair) for pair in own.generate(seed, config.options))
         task = own.build(*clean(drawn))
     else:
         task = Maths(*clean(read), config.check_seconds)
@@ -138,37 +138,37 @@ def load_task(
     return task
 
 
-def _read_tests(tests: dict[str, str]) -> Iterator[Posed]:
+def _read_tests(tests: dict[str, str]) -> Iterator[Entry]:
     """A source that has a test split gives only that."""
     for name, source in sorted(tests.items()):
-        posed = list(read_problems(source))
-        if not (chosen := [each for each in posed if each.split == "test"] or posed):
+        entries = list(read_problems(source))
+        if not (chosen := [each for each in entries if each.split == "test"] or entries):
             raise UserError(f"{source} has no rows")
         yield from (
             each._replace(split="test", problem=replace(each.problem, subset=name)) for each in chosen
         )
 
 
-def _read_steps(source: str, dropped: Counter[str]) -> tuple[list[Posed], dict[str, list[Rated]]]:
+def _read_steps(source: str, dropped: Counter[str]) -> tuple[list[Entry], dict[str, list[Rated]]]:
     solutions: dict[str, dict[Hashable, Rated]] = defaultdict(dict)
-    posed: dict[tuple[Split, str], Posed] = {}
+    entries: dict[tuple[Split, str], Entry] = {}
     for index, (split, record) in enumerate(read_splits(source)):
         if not (found := read_rated(record)):
             dropped["no_label"] += 1
             continue
         key = problem_id(found[0].problem)
-        posed.setdefault(
-            (split, key), Posed(split, Problem(found[0].problem.strip(), ""), record.id(index), record.place)
+        entries.setdefault(
+            (split, key), Entry(split, Problem(found[0].problem.strip(), ""), record.id(index), record.place)
         )
         if solutions[key].keys() >= {each.lesson for each in found}:
             dropped["repeated_solution"] += 1
         solutions[key] |= {
             each.lesson: each for each in found if each.whole or each.lesson not in solutions[key]
         }
-    return list(posed.values()), {key: list(rated.values()) for key, rated in solutions.items()}
+    return list(entries.values()), {key: list(rated.values()) for key, rated in solutions.items()}
 
 
-def _hold_out(kept: list[Posed], config: TaskConfig) -> list[Posed]:
+def _hold_out(kept: list[Entry], config: TaskConfig) -> list[Entry]:
     """Takes the splits that the data lacks from the training problems by hash, so that no seed or file order
     moves a problem between splits."""
     given = {each.split for each in kept}
@@ -180,18 +180,18 @@ def _hold_out(kept: list[Posed], config: TaskConfig) -> list[Posed]:
         test = ranked[config.held_out]
     validation = 0 if "validation" in given else config.validation_share
 
-    def placed(posed: Posed, place: float | None) -> Posed:
+    def placed(entry: Entry, place: float | None) -> Entry:
         if place is None or place >= test + validation:
-            return posed
+            return entry
         if place >= test:
-            return posed._replace(split="validation")
-        subset = "held_out" if config.held_out else posed.problem.subset
-        return posed._replace(split="test", problem=replace(posed.problem, subset=subset))
+            return entry._replace(split="validation")
+        subset = "held_out" if config.held_out else entry.problem.subset
+        return entry._replace(split="test", problem=replace(entry.problem, subset=subset))
 
     return list(map(placed, kept, places))
 
 
-def _in_order(kept: list[Posed], take_turns: bool) -> Splits:
+def _in_order(kept: list[Entry], take_turns: bool) -> Splits:
     """Each split's problems, in an order set by their hashes.
 
     If the test sets take turns, a limit on the problems takes as many from each.

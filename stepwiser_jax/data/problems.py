@@ -16,7 +16,7 @@ from stepwiser_jax.runtime.progress import warn_once
 from stepwiser_jax.tasks.task import Problem, Split
 
 
-class Posed(NamedTuple):
+class Entry(NamedTuple):
     """A problem as a file has it."""
 
     split: Split
@@ -30,12 +30,12 @@ class Posed(NamedTuple):
     """Why it is no problem to pose, if reading it shows that."""
 
 
-def read_problems(source: str, renames: Renames | None = None) -> Iterator[Posed]:
+def read_problems(source: str, renames: Renames | None = None) -> Iterator[Entry]:
     """A table's totals and remarks come last, so that they are counted among the dropped rows."""
-    notes: list[Posed] = []
+    notes: list[Entry] = []
 
     def on_note(place: str, note: str) -> None:
-        notes.append(Posed("train", Problem(note, ""), place=place, fault="note"))
+        notes.append(Entry("train", Problem(note, ""), place=place, fault="note"))
 
     for index, (split, row) in enumerate(read_splits(source, renames, on_note)):
         record = flatten(row)
@@ -44,7 +44,7 @@ def read_problems(source: str, renames: Renames | None = None) -> Iterator[Posed
             raise record.lacks(*ANSWER.usual, "solution")
         _warn_of_rivals(row, renames or {})
         problem = _problem(record, name)
-        yield Posed(
+        yield Entry(
             split, problem, row.id(index, ID.usual), row.place, not name, _fault(record, problem.text)
         )
     yield from notes

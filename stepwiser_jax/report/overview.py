@@ -56,9 +56,9 @@ def warnings(run: Run) -> Iterator[str]:
             )
             if share >= _NOTABLE:
                 yield f"{title}: {share:.1f}% of annotate's samples, which count as wrong."
-    for way, count in s.get("search", {}).get("truncated", {}).items():
+    for method, count in s.get("search", {}).get("truncated", {}).items():
         if 100 * count >= _NOTABLE * s["search"]["problems"]:
-            yield f"Truncation: {count} of search's {s['search']['problems']} {way} solutions, which count as wrong."
+            yield f"Truncation: {count} of search's {s['search']['problems']} {method} solutions, which count as wrong."
     if "search" in s and "judge_prompts_counted" not in s["search"]:
         yield UNCOUNTED_PROMPTS
     if note := "annotate" in s and (run.folders["annotate"].record.get("note") or s["annotate"].get("note")):

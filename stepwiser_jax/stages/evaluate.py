@@ -80,7 +80,7 @@ def inputs(flow: "Workflow") -> "Inputs":
     c, trained, training = flow.config, flow.folder("train_judge"), flow.inputs["train_judge"]
     sources = [training.model, *([flow.policy.model] if c.policy_source else [])]
     others = [each.folder for each in sources if isinstance(each, Trained) and each.folder.finished]
-    lent = [each for other in others for each in lineage(other) if each.stage in ("segment", "label")]
+    borrowed = [each for other in others for each in lineage(other) if each.stage in ("segment", "label")]
     return Inputs(
         c.evaluate,
         Hashed(load_items(c.evaluate, flow.task), Item.identity),
@@ -88,7 +88,7 @@ def inputs(flow: "Workflow") -> "Inputs":
         training,
         flow.problems("train"),
         flow.problems("validation"),
-        [*lent, training.label] if c.policy_source or c.reuse.judge else [],
+        [*borrowed, training.label] if c.policy_source or c.reuse.judge else [],
     )
 
 
@@ -101,7 +101,7 @@ class Inputs:
     """That folder's inputs."""
     train: Hashed[Problem]
     validation: Hashed[Problem]
-    lent: list[Folder]
+    borrowed: list[Folder]
     """They hold what the judge or its start learnt from in other runs, whose problems may not be this one's."""
     code: int = 2
 
@@ -112,7 +112,7 @@ class Inputs:
 
     def run(self, folder: Folder) -> dict[str, Any]:
         trained_on = {problem.text for problem in (*self.train, *self.validation)}
-        trained_on |= {row["problem"] for each in self.lent for row in each.rows("solutions")}
+        trained_on |= {row["problem"] for each in self.borrowed for row in each.rows("solutions")}
         seen = _seen(self.evaluate, self.items, trained_on)
         devices = self.training.devices
         before = self._predict(self.training.untrained(devices.dtype), "before", folder)

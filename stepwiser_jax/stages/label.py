@@ -129,9 +129,13 @@ class Inputs:
 
 
 def from_annotations(config: LabelConfig, task: Task, annotated: Folder) -> Shards:
+    lacking = annotated.summary["solutions"]
     for name in (name for split in SPLITS for name in annotated.names(split)):
         rows = annotated.table(name).to_pylist()
+        lacking -= sum(len(row["solutions"]) for row in rows)
         yield name, [_label(config, task, row, solution) for row in rows for solution in row["solutions"]]
+    if lacking:
+        raise UserError(f"{annotated.path} has lost {lacking} solutions; run its config with --redo annotate")
 
 
 def _label(config: LabelConfig, task: Task, row: Row, solution: Row) -> Row:

@@ -71,9 +71,7 @@ class SearchConfig(Settings):
 def inputs(flow: "Workflow") -> "Inputs":
     c = flow.config
     code = 3 if is_prompted(flow.judge) else 2
-    return Inputs(
-        c.search, flow.policy, flow.judge, flow.checker, flow.problems("test"), flow.devices, c.seed, code
-    )
+    return Inputs(c.search, flow.policy, flow.judge, flow.checker, flow.test, flow.devices, c.seed, code)
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ class SelectConfig(sft.SftConfig):
 
 
 def inputs(flow: "Workflow") -> "Inputs":
-    c, train, test = flow.config, flow.problems("train"), flow.problems("test")
+    c, train, test = flow.config, flow.problems("train"), flow.test
     code = 2 if is_prompted(flow.judge) else 1
     return Inputs(c.select, flow.policy, flow.judge, flow.checker, train, test, flow.devices, c.seed, code)
 

@@ -64,7 +64,7 @@ class TrainPolicyConfig(GrpoConfig):
 
 
 def inputs(flow: "Workflow") -> "Inputs":
-    c, train, test = flow.config, flow.problems("train"), flow.problems("test")
+    c, train, test = flow.config, flow.problems("train"), flow.test
     judge = flow.judge if c.train_policy.step_weight else None
     code = 2 if is_prompted(judge) else 1
     return Inputs(c.train_policy, flow.policy, judge, flow.checker, train, test, flow.devices, c.seed, code)

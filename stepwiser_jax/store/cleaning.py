@@ -7,10 +7,10 @@ from etils import epath
 
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.store.files import writing
-from stepwiser_jax.store.folders import CHECKPOINTS, file_sizes
+from stepwiser_jax.store.folders import CHECKPOINTS, Folder, file_sizes
 from stepwiser_jax.store.runs import read_run
 
-_LENT = ("segment", "samples", "annotate", *CHECKPOINTS)
+_BORROWABLE = ("segment", "samples", "annotate", *CHECKPOINTS)
 """They hold rollouts or checkpoints, which another run may borrow."""
 
 
@@ -32,14 +32,15 @@ def unused_folders(run_dir: epath.Path, stages: Collection[str], named: Collecti
     unused = {name: path for name, path in paths.items() if name not in used and path.is_dir()}
     for name in set(named) - {*stages, *unused}:
         raise UserError(f"the run still uses {name}" if name in paths else f"{run_dir} has no folder {name}")
-    return [
-        Unused(
-            name,
-            sum(file_sizes(path).values()),
-            path.parent.name not in _LENT or bool({name, path.parent.name} & {*named}),
-        )
-        for name, path in unused.items()
-    ]
+    kept = {
+        name
+        for name in unused
+        if name.startswith(_BORROWABLE) and not {name, name.partition("/")[0]} & {*named}
+    }
+    # A folder of format 1 would be made again under another name, which the judge that rests on it doesn't know.
+    judges = (Folder.open(paths[name]) for name in kept if name.startswith("train_judge/"))
+    kept |= {judge.inputs["label"] for judge in judges if judge and "version_1" in judge.record} - {*named}
+    return [Unused(name, sum(file_sizes(path).values()), name not in kept) for name, path in unused.items()]
 
 
 def remove(path: epath.Path) -> None:

@@ -20,8 +20,8 @@ from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import fingerprint
 from stepwiser_jax.runtime.progress import progress
 from stepwiser_jax.store.files import Row, read_record, write_bytes, write_record
-from stepwiser_jax.store.inputs import as_record, differences, with_any
-from stepwiser_jax.store.upgrade import Present, missing_rows, samples_record, upgrade_stage
+from stepwiser_jax.store.inputs import ANY, as_record, differences, with_any
+from stepwiser_jax.store.upgrade import Present, lost_files, samples_record, upgrade_stage
 
 VISIBLE_SECONDS = 120
 CHECKPOINTS = {"sft": "latest", "train_judge": "best", "select": "latest", "train_policy": "latest"}
@@ -97,7 +97,7 @@ class Folder:
         except UserError:
             return ["done.json"] * self.finished
         if "files" not in done:
-            return missing_rows(self.path, self.stage, self.record["version_1"], done["summary"])
+            return lost_files(self.path, self.stage, self.record["version_1"], done["summary"])
         sizes = self._results()
         return [name for name, size in done["files"].items() if sizes.get(name) != size]
 
@@ -114,13 +114,22 @@ class Folder:
         summary = work()
         self._note_timeouts()
         tokens = sum(hosts.gather(meter.read(self._started).tokens))
-        hosts.on_first(lambda: self.finish({**summary, "seconds": self.save_clock(tokens)}))
+        hosts.on_first(
+            lambda: self._finish({**summary, "seconds": self.save_clock(tokens)}, self._timed_out())
+        )
         _until_visible(lambda: self.finished, self.path / "done.json")
 
-    def finish(self, summary: dict[str, Any]) -> None:
+    def adopt(self, inputs: dict[str, Any]) -> None:
+        """Gives a folder that serves `inputs` their record, and if it is finished, the list of its files."""
+        timed_out = self.inputs.get("checker", {}).get("check_seconds", ANY) != ANY
+        self.save(inputs=inputs)
+        if self.finished:
+            self._finish(self.summary, timed_out)
+
+    def _finish(self, summary: dict[str, Any], timed_out: bool) -> None:
         """Where no answer check ran out of time, another time limit would give the same results."""
         write_record(self.path / "done.json", {"summary": summary, "files": self._results()})
-        self.save(inputs=self.inputs if self.has("timeouts") else with_any(self.inputs, "check_seconds"))
+        self.save(inputs=self.inputs if timed_out else with_any(self.inputs, "check_seconds"))
 
     def save(self, **changes: Any) -> None:
         self.record = self.record | changes
@@ -141,8 +150,11 @@ class Folder:
         return seconds
 
     def _note_timeouts(self) -> None:
-        if self._started and meter.read(self._started).timeouts and not self.has("timeouts"):
-            write_record(self._record_path.parent / "timeouts.json", {})
+        if self._started and meter.read(self._started).timeouts and not self._timed_out():
+            write_record(self._record_path.parent / f"timeouts_{hosts.index()}.json", {})
+
+    def _timed_out(self) -> bool:
+        return any(self._record_path.parent.glob("timeouts_*.json"))
 
     def _results(self) -> dict[str, int]:
         """The size of each file that is read later. Logs and the state for resuming may be deleted."""
@@ -170,7 +182,9 @@ class Folder:
         write_record(self.path / f"{name}.json", {"rows": len(rows), "crc32": zlib.crc32(buffer.getvalue())})
 
     def discard(self, names: Sequence[str]) -> None:
-        for name, suffix in itertools.product(names, ("json", "parquet")):
+        for name, suffix in itertools.product(
+            sorted(self._stored().intersection(names)), ("json", "parquet")
+        ):
             (self.path / f"{name}.{suffix}").unlink(missing_ok=True)
 
     def table(self, name: str) -> pa.Table:
@@ -230,6 +244,9 @@ class Folder:
         """Waits for all hosts, and then until this one sees the shards that they have written."""
         hosts.wait()
         _until_visible(lambda: self._committed() >= set(names), self.path)
+
+    def _stored(self) -> set[str]:
+        return self._committed() | {path.stem for path in self.path.glob("*.parquet")}
 
     def _committed(self) -> set[str]:
         return {path.stem for path in self.path.glob("*.json")}

@@ -14,12 +14,20 @@ from etils import epath
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import fingerprint
 from stepwiser_jax.store.files import read_record
-from stepwiser_jax.store.inputs import ANY
+from stepwiser_jax.store.inputs import ANY, differences
 
 Record = dict[str, Any]
 
 _DEFAULTS = json.loads((resources.files(__package__) / "version_1_defaults.json").read_text("utf-8"))
 _PARENTS = ("tuned", "segmented", "annotated", "labelled", "trained")
+_NEEDED = {
+    **dict.fromkeys(("sft", "select", "train_policy"), ("latest/model.json", "latest/steps/*/weights")),
+    "train_judge": ("judge.json", "best/model.json", "best/steps/*/weights"),
+    "label": [
+        f"examples-{split}.{kind}" for split in ("train", "validation") for kind in ("json", "parquet")
+    ],
+    "evaluate": ("predictions.jsonl", "items.parquet", "example.parquet"),
+}
 _UNKNOWN = "not recorded"
 UNCHECKED = (
     "format 1 kept no rollout's tokens, so they can't be graded again; --redo samples draws them again"
@@ -35,6 +43,9 @@ class Present(NamedTuple):
     precision: str
     task: str | None
     check_seconds: float
+    config: Record
+    test: str
+    """Today's hash of the test problems, which has their subsets."""
 
 
 def upgrade_run(run_dir: epath.Path, record: Record) -> Record:
@@ -62,7 +73,11 @@ def upgrade_stage(path: epath.Path, stage: str, record: Record, present: Present
     note = UNCHECKED if stage == "annotate" else _KEPT.format(stage) if kept else None
     summary: Record = {}
     with suppress(UserError):  # It may be unfinished or damaged.
-        summary = read_record(path / "done.json")["summary"] if stage in ("search", "evaluate") else {}
+        summary = read_record(path / "done.json")["summary"]
+    if stage == "annotate" and any(
+        "timed_out" in summary.get(kind, ()) for kind in ("responses", "rollouts")
+    ):
+        inputs["checker"]["check_seconds"] = _behind_samples(path.parent.parent, old, present).get("seconds")
     if stage == "search" and summary:  # Only a count differs, which an unfinished one would mix with today's.
         inputs["code"], note = 2, f"its tokens leave out the judge's prompts, and it is {note}"
     if stage == "evaluate" and not summary.get("too_long"):  # Version 1 judged no step of such items.
@@ -76,11 +91,21 @@ def samples_record(path: epath.Path, present: Present | None) -> Record | None:
     for annotated in sorted(run_dir.glob("annotate/*"), key=str):
         if (old := _inputs(run_dir, f"annotate/{annotated.name}")).get("samples") == f"samples/{path.name}":
             inputs = _upgraded("annotate", old, _facts(run_dir, old, present), present)
-            return {"inputs": inputs | inputs["annotate"], "attempt": 0, "version_1": {}}
+            return {"inputs": inputs | inputs["annotate"], "attempt": 0, "version_1": old}
     return None
 
 
-def missing_rows(path: epath.Path, stage: str, old: Record, summary: Record) -> list[str]:
+def misfits(stage: str, old: Record, present: Present) -> int:
+    """Format 1 told more folders apart than we do. Among those that serve, this is least for the one that it would
+    have chosen, and on which its later stages therefore rest."""
+    if stage == "samples":
+        return not any(_is_named(old, guess, present.check_seconds) for guess in _guesses(present))
+    stored = {**old.get("problems", {}), stage: _with_defaults(stage, old.get("settings", {}))}
+    wanted = present.problems | present.config
+    return sum(was is not ... for _, was, _ in differences(stored, wanted))
+
+
+def lost_files(path: epath.Path, stage: str, old: Record, summary: Record) -> list[str]:
     """Format 1 listed no files, but its summaries tell how many rows there were."""
 
     def solutions_annotated() -> int:
@@ -96,6 +121,7 @@ def missing_rows(path: epath.Path, stage: str, old: Record, summary: Record) -> 
     }.get(stage, ("*-*", int))
     markers = list(path.glob(f"{pattern}.json"))
     lost = [each.stem + ".parquet" for each in markers if not each.with_suffix(".parquet").exists()]
+    lost += (name for name in _NEEDED.get(stage, ()) if not any(path.glob(name)))
     return lost or [pattern] * (sum(read_record(each)["rows"] for each in markers) < expected())
 
 
@@ -111,9 +137,8 @@ def _facts(run_dir: epath.Path, old: Record, present: Present | None) -> Record:
     """The problems, seed, precision, task and policy that a folder rested on."""
     parent = next((old[key] for key in _PARENTS if key in old), None)
     facts = _facts(run_dir, inherited, present) if (inherited := _inputs(run_dir, parent)) else {}
-    if (
-        "annotated" in old and not inherited and (run_dir / "pins.json").exists()
-    ):  # Borrowed, with its policy.
+    # Annotations that were borrowed came with their policy.
+    if "annotated" in old and not inherited and (run_dir / "pins.json").exists():
         pins = read_record(run_dir / "pins.json")["sources"]
         for key in (key for key, path in pins.items() if path.endswith(old["annotated"])):
             facts["tuned"] = f"sft/{epath.Path(pins[key.replace('annotate', 'sft', 1)]).name}"
@@ -121,26 +146,36 @@ def _facts(run_dir: epath.Path, old: Record, present: Present | None) -> Record:
         old = old | _behind_samples(run_dir, old, present)
     facts |= {key: old[key] for key in ("problems", "seed", "precision", "tuned") if key in old}
     facts |= dict(zip(("problems", "seed", "precision"), old.get("basis", ()), strict=False))
-    return (
-        facts
-        if parent in (old.get("labelled"), old.get("trained")) and parent
-        else facts | {"task": old.get("task")}
-    )
+    inherits_task = parent and parent in (old.get("labelled"), old.get("trained"))
+    return facts if inherits_task else facts | {"task": old.get("task")}
 
 
 def _behind_samples(run_dir: epath.Path, old: Record, present: Present | None) -> Record:
     """`annotate` had its task, and a borrower's problems and seed, only in the hash that names `samples`."""
-    settings = _DEFAULTS["annotate"] | old["settings"]
-    drawing = {key: settings[key] for key in ("responses", "temperature", "max_tokens")}
-    drawing |= {"steps": "blank_lines"} if settings["steps"] == "blank_lines" else {}
     guesses = [_inputs(run_dir, f"label/{path.name}") for path in run_dir.glob("label/*")]
-    guesses += [{"basis": present[:3], "task": present.task}, {"task": present.task}] if present else []
+    guesses += _guesses(present) if present else []
     for guess, seconds in itertools.product(guesses, (5.0, present and present.check_seconds)):
-        hidden = {key: guess[key] for key in ("basis", "task") if guess.get(key)}
-        hashed = {"settings": drawing | {"check_seconds": seconds}, "tuned": old["tuned"], **hidden}
-        if old["samples"] == f"samples/{fingerprint(hashed)}":
-            return hidden
+        if _is_named(old, guess, seconds):
+            return {key: guess[key] for key in ("basis", "task") if guess.get(key)} | {"seconds": seconds}
     return {"task": _UNKNOWN}
+
+
+def _guesses(present: Present) -> list[Record]:
+    return [{"basis": present[:3], "task": present.task}, {"task": present.task}]
+
+
+def _is_named(annotated: Record, guess: Record, seconds: float | None) -> bool:
+    """Whether its `samples` folder has the name that the guess would have given it."""
+    settings = _DEFAULTS["annotate"] | annotated["settings"]
+    drawing = {key: settings[key] for key in ("responses", "temperature", "max_tokens")} | {
+        "check_seconds": seconds
+    }
+    drawing |= {"steps": "blank_lines"} if settings["steps"] == "blank_lines" else {}
+    hidden = {key: guess[key] for key in ("basis", "task") if guess.get(key)}
+    return (
+        annotated["samples"]
+        == f"samples/{fingerprint({'settings': drawing, 'tuned': annotated['tuned'], **hidden})}"
+    )
 
 
 def _upgraded(stage: str, old: Record, facts: Record, present: Present | None) -> Record:
@@ -163,6 +198,8 @@ def _upgraded(stage: str, old: Record, facts: Record, present: Present | None) -
         "policy": {"model": facts.get("tuned", _UNKNOWN), "prompt": prompts[0], "tags": True},
         "judge": old.get("trained"),
     }
+    if present and shared.get("test") == present.problems["test"]:
+        shared["test"] = present.test
     match stage:
         case "segment" if "checker" in old:
             taught = {"model": old["model"], "prompt": prompts[0], "tags": False}
@@ -186,7 +223,7 @@ def _upgraded(stage: str, old: Record, facts: Record, present: Present | None) -
             rule, budget = old["rule"], old["budget"]
             return shared | {
                 "samples": old["samples"],
-                "solutions": old.get("solutions", old.get("given")),
+                "solutions": old.get("solutions", _UNKNOWN if "given" in old else None),
                 "label": rule and {**rule["rule"], **rule, "rule": rule["rule"]["name"]},
                 "budget": budget
                 and {"examples": budget[0], "balanced": budget[1], "by_solution": False, "min_confidence": 0},
@@ -198,7 +235,7 @@ def _upgraded(stage: str, old: Record, facts: Record, present: Present | None) -
                 "judge": old.get("second"),
             }
         case "train_judge":
-            start = model(old.get("start", facts.get("tuned", _UNKNOWN)))
+            start = model(old.get("start", facts.get("tuned", {})))
             untrained = {"model": start, "judge": _DEFAULTS["judge"] | old["judge"], "prompt": old["prompt"]}
             return shared | untrained | {"label": old["labelled"]}
         case "evaluate":
@@ -207,7 +244,7 @@ def _upgraded(stage: str, old: Record, facts: Record, present: Present | None) -
                 "evaluate": settings,
                 "items": old["items"],
                 "train_judge": old["trained"],
-                "lent": ANY,
+                "borrowed": ANY,
             }
     return shared
 

@@ -45,6 +45,8 @@ class Custom:
     def build(self, splits: dict[Split, list[Problem]], dropped: dict[str, int]) -> Task:
         task = self.kind(splits, dropped)
         task.identity, task.file_hash = self.identity, self.file_hash
+        if self._generated and (options := self._generated[1]):  # `generate` may leave them for the checker.
+            task.identity = self.identity | {"custom": fingerprint(self.identity["custom"], options)}
         if getattr(task.check, "__func__", None) is not Task.check:
             arguments = self.source, self.identity, self._generated, splits, dropped
             task.check_workers = WorkerPool(f"{__name__}:start_checker", arguments, self.seconds)
@@ -95,7 +97,7 @@ def load_class(source: str, seconds: float) -> Custom:
     _modules.update(imports.files)
     identity = {"custom": fingerprint(name, tree, imports.hashes)}
     if issubclass(kind, Maths) or any(_MATHS.match(each) for each in imports.names):
-        identity |= Maths.identity
+        identity = Maths.identity | identity
     return Custom(
         source, kind, identity, fingerprint(name, Path(inspect.getfile(kind)).read_text("utf-8")), seconds
     )

@@ -17,7 +17,7 @@ _SHORT = 200
 
 
 class Maths(Task):
-    identity: Any = {"maths": 2}  # noqa: RUF012
+    identity: Any = {"maths": 2, "custom": None}  # noqa: RUF012
     """Raise it when any grade changes."""
 
     def __init__(

@@ -34,7 +34,9 @@ def test_the_teachers_cost_is_counted(predict):
 
 
 def test_a_judge_that_writes_nothing_costs_less_and_given_labels_need_no_policy(predict):
-    classifier = predict("judge.kind=classifier", "task.data=null", "task.steps=labels.jsonl")["stages"]
+    classifier = predict(
+        "judge.kind=classifier", "task.data=null", "task.tests=null", "task.steps=labels.jsonl"
+    )["stages"]
     assert list(classifier) == ["train_judge", "evaluate"]
     assert classifier["train_judge"]["hours"] < predict()["stages"]["train_judge"]["hours"] / 2
 

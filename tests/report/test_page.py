@@ -94,9 +94,9 @@ def check_a_whole_run(page, run_dir):
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
-def test_a_run_refreshes_its_report_and_the_filters_count_what_its_tables_hold(rerun, lender, visit):
-    assert rerun(f"run_dir={lender}")[0] == 0
-    check_a_whole_run(visit(lender / "report.html"), lender)
+def test_a_run_refreshes_its_report_and_the_filters_count_what_its_tables_hold(rerun, stored_run, visit):
+    assert rerun(f"run_dir={stored_run}")[0] == 0
+    check_a_whole_run(visit(stored_run / "report.html"), stored_run)
 
 
 @pytest.mark.slow
@@ -126,9 +126,9 @@ def solution(key, problem, chunks):
     }
 
 
-def test_markup_in_a_problem_shows_as_text_and_formulas_are_set(command, lender, visit):
-    relabel(lender, [solution("a", HOSTILE, [HOSTILE]), solution("b", "From $2 to $3.", ["\\(x^2\\)"])])
-    run_dir = lender.rename(lender.with_name("<b>$x^$"))
+def test_markup_in_a_problem_shows_as_text_and_formulas_are_set(command, stored_run, visit):
+    relabel(stored_run, [solution("a", HOSTILE, [HOSTILE]), solution("b", "From $2 to $3.", ["\\(x^2\\)"])])
+    run_dir = stored_run.rename(stored_run.with_name("<b>$x^$"))
     assert command("report", run_dir)[1] == f"{run_dir / 'report.html'}\n"
     page = visit(run_dir / "report.html")
     page.fill("#search", "<SCRIPT>")
@@ -148,16 +148,18 @@ def test_what_is_no_formula_stays_as_it_was_written():
         assert with_formulas(text) == [text]
 
 
-def test_a_hundred_thousand_steps_stay_under_20_mb_and_the_page_says_what_it_sampled(command, lender, visit):
+def test_a_hundred_thousand_steps_stay_under_20_mb_and_the_page_says_what_it_sampled(
+    command, stored_run, visit
+):
     source = random.Random(0)
     chunks = [
         " ".join(source.choices(["因此", "<", "word", "then"], k=400)) + f" $\\sqrt{{{n}}}$"
         for n in range(50)
     ]
-    relabel(lender, [solution(str(at), "p", source.choices(chunks, k=5)) for at in range(20_000)])
-    assert command("report", lender)[0] == 0
-    assert 5e6 < (lender / "report.html").stat().st_size < 20e6
-    page = visit(lender / "report.html")
+    relabel(stored_run, [solution(str(at), "p", source.choices(chunks, k=5)) for at in range(20_000)])
+    assert command("report", stored_run)[0] == 0
+    assert 5e6 < (stored_run / "report.html").stat().st_size < 20e6
+    page = visit(stored_run / "report.html")
     assert (
         f"{5 * matching(page):,} chunks, sampled evenly from the training split, which has 100,000"
         in page.inner_text("#sampled")
@@ -166,17 +168,17 @@ def test_a_hundred_thousand_steps_stay_under_20_mb_and_the_page_says_what_it_sam
     assert max(b - a for a, b in zip(shown, [*shown[1:], 20_000], strict=True)) < 3 * 20_000 / len(shown)
 
 
-def test_a_run_in_progress_is_compared_with_a_finished_one(rerun, command, lender, visit, tmp_path):
-    assert rerun(f"reuse.annotations={lender}", "label.rule=abs_q", "--stages", "label")[0] == 0
-    record = json.loads((done := folder(lender, "evaluate") / "done.json").read_text())
+def test_a_run_in_progress_is_compared_with_a_finished_one(rerun, command, stored_run, visit, tmp_path):
+    assert rerun(f"reuse.annotations={stored_run}", "label.rule=abs_q", "--stages", "label")[0] == 0
+    record = json.loads((done := folder(stored_run, "evaluate") / "done.json").read_text())
     record["summary"] |= {"contaminated_items": 3}
     done.write_text(json.dumps(record))
-    (folder(lender, "train_judge") / "done.json").unlink()
-    assert command("report", lender, tmp_path / "run", "--out", tmp_path / "both.html")[0] == 0
+    (folder(stored_run, "train_judge") / "done.json").unlink()
+    assert command("report", stored_run, tmp_path / "run", "--out", tmp_path / "both.html")[0] == 0
     text = visit(tmp_path / "both.html").inner_text("body")
     for words in (
         'label.rule\t"rel_ratio"\t"abs_q"',
-        "lender: Contamination: 3 of",
+        "stored_run: Contamination: 3 of",
         "not finished; at step 4",
         "(reused)",
     ):

@@ -21,13 +21,13 @@ class Anything(Task):
 
 
 @pytest.fixture
-def run(lender, tmp_path):
+def run(stored_run, tmp_path):
     """Its task's file is named by a path from where the run was started, which is not here."""
-    record = json.loads((lender / "run.json").read_text())
+    record = json.loads((stored_run / "run.json").read_text())
     record["config"]["task"] |= {"chains": None, "custom": "mine.py:Anything"}
-    (lender / "run.json").write_text(json.dumps(record))
+    (stored_run / "run.json").write_text(json.dumps(record))
     (tmp_path / "mine.py").write_text(TASK)
-    return lender
+    return stored_run
 
 
 def test_solve_grades_with_the_runs_own_task(run, command, tmp_path):

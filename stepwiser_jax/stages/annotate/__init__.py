@@ -271,7 +271,7 @@ class _Annotator:
             for used, (positive, negative) in enumerate(hosts.gather([mine[True], mine[False]]), start + 1):
                 counts.update({True: positive, False: negative})
                 if budget.met_by(counts):
-                    hosts.on_first(functools.partial(self.folder.discard, names[used : start + width]))
+                    hosts.on_first(functools.partial(self.folder.discard, names[used:]))
                     return
         log.warning(f"the problems give fewer than the {budget.examples} examples that train_judge reads")
 
@@ -294,10 +294,10 @@ class _Annotator:
         statuses = [response["status"] for response in row["responses"]]
         if not 0 < statuses.count("correct") < len(statuses):
             return
-        sides: dict[bool, dict[tuple[int, ...], Annotation]] = {True: {}, False: {}}
+        sides: dict[bool, dict[tuple[Any, ...], Annotation]] = {True: {}, False: {}}
         for solution, status in self._candidates(row):
             if status not in ("truncated", "timed_out"):
-                sides[solution.correct].setdefault(tuple(solution.tokens), solution)
+                sides[solution.correct].setdefault((*solution.tokens, *solution.chunks), solution)
         first = seed_of(self.inputs.seed, "first", row["id"]) % 2 == 0
         for pair in itertools.zip_longest(sides[first].values(), sides[not first].values()):
             yield from (solution for solution in pair if solution and solution.chunks)

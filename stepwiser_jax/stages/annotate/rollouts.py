@@ -68,7 +68,8 @@ class Annotation:
         """Of a solution that the user brings, with its grade. One of over `room` tokens is truncated."""
         tokens, chunks = policy.lay_out(steps, (response["tokens"] for response in row["responses"]))
         status = task.grade(row["answer"], policy.text(tokens), len(tokens) > room).status
-        index = seed_of(policy.sampler.tokenizer.decode(tokens)) >> 2
+        cuts = [] if policy.tags else [chunk.end for chunk in chunks]  # Tags show them in the text.
+        index = seed_of(policy.sampler.tokenizer.decode(tokens), *cuts) >> 2
         return cls(row, index, tokens, status == "correct", chunks), status
 
     def estimates(self, m: int) -> list[Estimate]:

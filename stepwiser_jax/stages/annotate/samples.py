@@ -120,6 +120,7 @@ class Samples:
         def batches(shard: str) -> Iterator[list[Row]]:
             names = self._folder.names(f"outcomes-{shard}")
             # Format 1 stored no prefix, so its outcomes serve only the responses and answer that lie beside them.
+            # One whose check timed out has no grade, and no tokens to get one by.
             same = {
                 r["id"] for r in (self._responses(shard) if names else ()) if _drawn(r) == wanted.get(r["id"])
             }
@@ -130,6 +131,7 @@ class Samples:
                     if (prefix := prefixes.get(_key(row)[:3]))
                     and row["index"] < m
                     and (row["prefix"] == prefix if "prefix" in row else row["id"] in same)
+                    and ("ids" in row or row["status"] != "timed_out")
                 ]
 
         known: Outcomes = {}
