@@ -56,7 +56,7 @@ def check(config: Config, show: Callable[[str], None]) -> None:
             try:
                 show(f"ok  {each.__name__:<12}{each()}")
             except UserError as error:
-                raise UserError(f"the {each.__name__} check failed: {error}") from None
+                raise type(error)(f"the {each.__name__} check failed: {error}") from None
             hosts.wait()
     finally:
         if hosts.index() == 0:

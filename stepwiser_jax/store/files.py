@@ -87,9 +87,19 @@ def write_record(path: epath.Path, values: Mapping[str, Any]) -> None:
     write_text(path, json.dumps({"version": FORMAT_VERSION, **values}, indent=1) + "\n")
 
 
+def read_bytes(path: epath.Path) -> bytes:
+    """A file that is missing raises as usual. Any other fault says nothing about the file, and may pass."""
+    try:
+        return path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError):
+        raise
+    except OSError as error:
+        raise Unavailable(f"can't read {path}: {str(error)[:300]}\nThe same command resumes.") from error
+
+
 def read_record(path: epath.Path) -> dict[str, Any]:
     try:
-        values = json.loads(path.read_text())
+        values = json.loads(read_bytes(path))
         version = values.pop("version")
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is missing, damaged or not written by stepwiser ({error!r})") from None

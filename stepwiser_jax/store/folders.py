@@ -16,10 +16,10 @@ import pyarrow.parquet as pq
 from etils import epath
 
 from stepwiser_jax.runtime import hosts, meter
-from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.errors import Unavailable, UserError
 from stepwiser_jax.runtime.hashing import fingerprint
 from stepwiser_jax.runtime.progress import progress
-from stepwiser_jax.store.files import Row, read_record, write_bytes, write_record
+from stepwiser_jax.store.files import Row, read_bytes, read_record, write_bytes, write_record
 from stepwiser_jax.store.inputs import ANY, as_record, differences, with_any
 from stepwiser_jax.store.upgrade import Present, lost_files, samples_record, upgrade_stage
 
@@ -94,6 +94,8 @@ class Folder:
         """The files of a finished stage that are gone, or have changed in size."""
         try:
             done = read_record(self.path / "done.json")
+        except Unavailable:
+            raise
         except UserError:
             return ["done.json"] * self.finished
         if "files" not in done:
@@ -190,7 +192,7 @@ class Folder:
     def table(self, name: str) -> pa.Table:
         marker, path = read_record(self.path / f"{name}.json"), self.path / f"{name}.parquet"
         try:
-            if zlib.crc32(data := path.read_bytes()) != marker.get("crc32", zlib.crc32(data)):
+            if zlib.crc32(data := read_bytes(path)) != marker.get("crc32", zlib.crc32(data)):
                 raise OSError("its checksum has changed")
             return pq.read_table(pa.BufferReader(data), use_threads=False)
         except (OSError, pa.ArrowException) as error:

@@ -1,9 +1,10 @@
 import os
+from unittest import mock
 
 import pytest
 from etils import epath
 
-from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.errors import Unavailable, UserError
 from stepwiser_jax.store import folders
 from stepwiser_jax.store.files import read_record
 from stepwiser_jax.store.folders import Folder
@@ -55,3 +56,12 @@ def test_shards_that_never_show_up_mean_that_the_hosts_share_no_directory(folder
     monkeypatch.setattr(folders, "VISIBLE_SECONDS", 0)
     with pytest.raises(UserError, match="all hosts share"):
         folder.await_shards(["part-0"])
+
+
+def test_a_fault_in_reading_is_not_taken_for_damage(folder, monkeypatch):
+    folder.run(lambda: folder.write("part-0", [{"value": 1}]) or {})
+    assert folder.damage() == []
+    monkeypatch.setattr(type(folder.path), "read_bytes", mock.Mock(side_effect=ConnectionResetError))
+    for read in folder.damage, lambda: folder.table("part-0"):
+        with pytest.raises(Unavailable):
+            read()
