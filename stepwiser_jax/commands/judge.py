@@ -20,7 +20,7 @@ from stepwiser_jax.judging.judge import solution_score
 from stepwiser_jax.judging.scoring import compare_predictions, score
 from stepwiser_jax.method.metrics import percent
 from stepwiser_jax.method.paths import PathScore
-from stepwiser_jax.report.text import describe_comparison, describe_scores
+from stepwiser_jax.report.scores import describe_comparison, describe_scores
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.progress import log
 from stepwiser_jax.stages.evaluate import PREDICTIONS
