@@ -100,11 +100,14 @@ def _judge(parser: ArgumentParser) -> None:
     parser.add_argument("--paths", action="store_true", help="add each solution's path scores")
     parser.add_argument("file", help="rows with `problem`, and `steps` or a `solution` to split")
     _fields(parser, "problem", "steps", "response", "solution", "id")
+    _threshold(parser)
     _judge_options(parser)
 
 
 def _evaluate(parser: ArgumentParser) -> None:
-    parser.add_argument("--data", required=True, help="a ProcessBench file, or a folder of subsets")
+    parser.add_argument(
+        "--data", required=True, help="ProcessBench, PRMBench or BIG-Bench Mistake: a file, or a folder"
+    )
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--judge", help=_JUDGE)
     source.add_argument("--predictions", help="rows with `id`, and `first_error` or `step_scores`")
@@ -117,6 +120,7 @@ def _evaluate(parser: ArgumentParser) -> None:
         help="a data set or a run whose problems are looked for among the items; can be repeated",
     )
     _fields(parser, *_SCORED_FIELDS)
+    _threshold(parser)
     _json(parser)
     _judge_options(parser)
 
@@ -254,6 +258,12 @@ def _json(parser: ArgumentParser) -> None:
     parser.add_argument("--json", dest="as_json", action="store_true", help="print one JSON object")
 
 
+def _threshold(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--threshold", type=chance, help="a step that scores under it is wrong, whatever the judge's verdict"
+    )
+
+
 def _judge_options(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("how the judge is prompted")
     group.add_argument("--temperature", type=temperature, default=0.0, help="0, greedy, by default")
@@ -279,6 +289,12 @@ def number(text: str) -> float:
 def temperature(text: str) -> float:
     if number(text) < 0:
         raise argparse.ArgumentTypeError("must be 0 or more")
+    return float(text)
+
+
+def chance(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise argparse.ArgumentTypeError("must be from 0 to 1")
     return float(text)
 
 

@@ -23,7 +23,7 @@ from stepwiser_jax.model.scratch import ScratchConfig
 from stepwiser_jax.model.tokenizer import Tokenizer
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.sampling.devices import Devices
-from stepwiser_jax.stages import sft, train_judge, train_policy
+from stepwiser_jax.stages import evaluate, sft, train_judge, train_policy
 from stepwiser_jax.training import logs, loop
 from tests.scripted import ScriptedSampler
 
@@ -141,7 +141,7 @@ class Checkpoints:
         return json.loads(self.path.read_text())["step"] if self.path.exists() else None
 
     def save(self, step, notes, weights):
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+        (self.path.parent / f"steps/{step}/weights").mkdir(parents=True, exist_ok=True)
         stored = {
             "step": step,
             "notes": notes,
@@ -199,7 +199,7 @@ def install(monkeypatch, home):
             "create",
             lambda config, texts, mesh, seed: model_of(config.architecture(320), config.model_dump(), seed),
         ),
-        (handles, "load_model", load_model),
+        *((owner, "load_model", load_model) for owner in (handles, evaluate)),
         (huggingface, "fetch", fetch),
         (
             huggingface,

@@ -18,7 +18,6 @@ from stepwiser_jax.data.seen import problems_seen
 from stepwiser_jax.data.solutions import read_items, read_solutions
 from stepwiser_jax.judging.judge import solution_score
 from stepwiser_jax.judging.scoring import compare_predictions, score
-from stepwiser_jax.method.metrics import percent
 from stepwiser_jax.method.paths import PathScore
 from stepwiser_jax.report.scores import describe_comparison, describe_scores
 from stepwiser_jax.runtime.errors import UserError
@@ -57,7 +56,8 @@ def evaluate(
             or any(options[key] for key in ("template", "force_verdict", "max_tokens"))
         ):
             raise UserError("--save, --votes, --template, --force-verdict and --max-tokens need --judge")
-        seen, said = problems_seen(items, trained_on), read_predictions(predictions, items, prediction_fields)
+        seen = problems_seen(items, trained_on)
+        said = read_predictions(predictions, items, prediction_fields, options["threshold"])
     else:
         seen = problems_seen(items, [*trained_on, *([judge] if judge and is_run(judge) else [])])
         if save:
@@ -66,9 +66,7 @@ def evaluate(
             said = from_judgments(rows := list(judged))
             if save:
                 save_predictions(epath.Path(save).expanduser(), items, rows)
-    report = score(items, said, seen)
-    steps = sum(len(each.steps) for each in said.values())
-    report["forced_verdicts"] = percent(sum(each.forced for each in said.values()), steps)
+    report = score(items, said, seen) | {"threshold": options["threshold"]}
     print(json.dumps(report) if as_json else describe_scores(report))
 
 
@@ -76,12 +74,13 @@ def compare(first: str, second: str, data: str | None, as_json: bool, fields: li
     item_fields, prediction_fields = _split(fields)
     files = [(_saved_by(each), {}) if is_run(each) else (each, prediction_fields) for each in (first, second)]
     items = read_items(data, item_fields) if data else []
-    truths = {item.id: Truth(item.subset, item.label) for item in items}
+    truths = {item.id: Truth.of(item) for item in items}
     if not data:
         truths, others = (read_truths(*file) for file in files)
         if odd := [key for key, truth in truths.items() if others.get(key, truth) != truth]:
             raise UserError(f"the two were scored on different data: they differ on the item {odd[0]!r}")
-    report = compare_predictions(truths, *(read_predictions(file, items, renames) for file, renames in files))
+    ours, theirs = (read_predictions(file, items, renames) for file, renames in files)
+    report = compare_predictions(truths, ours, theirs, items)
     print(json.dumps(report) if as_json else describe_comparison(report))
 
 

@@ -30,6 +30,7 @@ def judge_rows(
     temperature: float,
     seed: int,
     votes: int,
+    threshold: float | None = None,
     **changes: Any,
 ) -> Iterator[Iterator[Row]]:
     """With `resume`, each shard is stored until the caller has written its results."""
@@ -51,7 +52,8 @@ def judge_rows(
             "solutions": fingerprint(*map(fingerprint, asked)),
         }
         folder = scratch_folder(
-            "judgments", inputs | decoding._asdict() | {"stop": stop_at_error, "code": _CODE}
+            "judgments",
+            inputs | decoding._asdict() | {"stop": stop_at_error, "threshold": threshold, "code": _CODE},
         )
 
     def rows() -> Iterator[Row]:
@@ -66,7 +68,9 @@ def judge_rows(
         with progress("judge", len(solutions), "solution", done) as advance:
             for name, shard in shards.items():
                 if name not in stored:
-                    stored[name] = list(judge_solutions(judge, shard, decoding, stop_at_error, advance))
+                    stored[name] = list(
+                        judge_solutions(judge, shard, decoding, stop_at_error, advance, threshold)
+                    )
                     if folder:
                         _store(folder, name, stored[name])
                 for each, judgment in zip(shard, stored.pop(name), strict=True):

@@ -36,9 +36,13 @@ class Truth(NamedTuple):
     subset: str
     label: int
 
+    @classmethod
+    def of(cls, item: Item) -> "Truth":
+        return cls(item.subset, item.label)
+
 
 def read_predictions(
-    source: str, items: Sequence[Item], renames: Renames | None = None
+    source: str, items: Sequence[Item], renames: Renames | None = None, threshold: float | None = None
 ) -> dict[str, Prediction]:
     """By item id."""
     known, predictions = by_id(items), dict[str, Prediction]()
@@ -47,14 +51,36 @@ def read_predictions(
             raise record.error(f"the data has no ids, so ids must be its rows' places from 0, not {key!r}")
         if item and item.id in predictions:
             raise record.error(f"the id {key!r} is predicted twice")
-        predictions[item.id if item else key] = _read(record, item)
+        said = _read(record, item)
+        if item and threshold is not None:
+            if said.first_error is not None and all(chance is None for _, chance in said.steps):
+                raise record.error("has no scores for --threshold to act on")
+            said = at_threshold(said, item, threshold)
+        predictions[item.id if item else key] = said
     if items and not predictions.keys() & known.keys():
         raise UserError(f"no id in {source} is in the data, whose ids look like {items[0].id!r}")
+    if items and items[0].metric == "prm_score" and not any(each.steps for each in predictions.values()):
+        raise UserError(f"PRMBench scores every step, so {source} needs step_scores, or the steps of `judge`")
     # Published scores often stop at the true first error, which changes no hit.
     short = [key for key, each in predictions.items() if each.miss == "unscored"]
     if short := [key for key in short if len(predictions[key].steps) < len(known[key].step_labels)]:
         log.warning(f"{len(short)} rows, such as {short[0]!r}, lack one score per step, and count as misses")
     return predictions
+
+
+def at_threshold(said: Prediction, item: Item, threshold: float) -> Prediction:
+    """A step whose chance is under `threshold` is wrong.
+
+    Judging may have stopped at the true first error. If no step is blamed by then, the item is a miss whatever follows.
+    """
+    steps = [(verdict if chance is None else chance >= threshold, chance) for verdict, chance in said.steps]
+    index = first_error([verdict for verdict, _ in steps])
+    if index == -1 and len(steps) < len(item.steps):
+        miss: Miss = (
+            said.miss if said.first_error is None and (said.miss == "too_long" or not steps) else "unscored"
+        )
+        return Prediction(None, steps, miss, said.forced)
+    return Prediction(index, steps, "too_long" if said.miss == "too_long" else "unparsable", said.forced)
 
 
 def from_judgments(rows: Iterable[Row]) -> dict[str, Prediction]:
@@ -88,6 +114,8 @@ def _by_id(source: str, renames: Renames | None, items: Sequence[Item] = ()) -> 
         if not (key := str(record.id(at if in_place else "", names))):
             raise record.lacks("id")
         if key in seen:
+            if items and items[0].metric == "prm_score":  # As among its items, the first counts.
+                continue
             raise record.error(f"the id {key!r} is predicted twice")
         seen.add(key)
         yield key, record

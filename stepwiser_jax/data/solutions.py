@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal
 
+from stepwiser_jax.data.benchmarks import Metric, metric_of, read_labels, with_usual_names
 from stepwiser_jax.data.fields import ANSWER, PROBLEM, RESPONSE
 from stepwiser_jax.data.limits import STEPS
 from stepwiser_jax.data.problems import problem_text, reference
@@ -55,15 +56,21 @@ class Item(Solution):
     final_answer_correct: bool | None
     alias: str | None = field(default=None, compare=False)
     """For a row with no id, another by which predictions may name it: its file's name and its place there."""
+    metric: Metric = "f1"
+    """Its benchmark's."""
+    later_errors: tuple[int, ...] | None = None
+    """The wrong steps after the first, if every step is labelled."""
 
     @property
     def step_labels(self) -> list[bool]:
-        """Whether each step is right, as far as that is known: up to and including the first error."""
-        return [True] * len(self.steps) if self.label < 0 else [True] * self.label + [False]
+        """Whether each step is right, as far as that is known: usually up to and including the first error."""
+        known = self.label + 1 if self.label >= 0 and self.later_errors is None else len(self.steps)
+        return [at != self.label and at not in (self.later_errors or ()) for at in range(known)]
 
     def identity(self) -> tuple[Any, ...]:
         """What a score rests on. Stored fingerprints hold it."""
-        return self.id, self.problem, self.steps, self.subset, self.label, self.final_answer_correct
+        usual = self.id, self.problem, self.steps, self.subset, self.label, self.final_answer_correct
+        return usual if self.metric == "f1" else (*usual, self.metric, self.later_errors)
 
 
 def by_id(items: Collection[Item]) -> dict[str, Item]:
@@ -93,23 +100,25 @@ def read_items(source: str, renames: Renames | None = None) -> list[Item]:
     for name, record, (solution, *others) in _read(source, renames or {}, ("problem",)):
         if solution.fault or others:
             raise record.error(f"is no item of a benchmark: {solution.fault or 'it has several responses'}")
-        label = record.value("label")
-        if type(label) not in (int, float) or label not in range(-1, len(solution.steps)):
-            raise record.error(
-                f"label must be -1 or the index of one of the {len(solution.steps)} steps, not {label!r:.40}"
-            )
-        if (correct := record.value("final_answer_correct")) not in (None, True, False):
-            raise record.error(f"final_answer_correct must be true or false, not {correct!r:.40}")
+        metric, (wrong, correct) = metric_of(record), read_labels(record, len(solution.steps))
+        if items and metric != next(iter(items.values())).metric:
+            raise record.error("is of another benchmark than the rows before it; score one at a time")
         if (key := str(solution.id)) in items:
+            if (
+                metric == "prm_score"
+            ):  # Five published ids occur twice, and the official code takes the first.
+                continue
             raise record.error(f"the id {key!r} is used twice")
         items[key] = Item(
             key,
             solution.problem,
             solution.steps,
             str(record.fields.get("subset") or name).strip(),
-            int(label),
-            None if correct is None else bool(correct),
+            wrong[0] if wrong else -1,
+            correct,
             f"{name}-{rows[name]}" if record.id(None) is None else None,
+            metric,
+            wrong[1:] if metric == "prm_score" else None,
         )
         rows[name] += 1
     # A subset that is once spelt another way would count as one more in the mean F1.
@@ -123,7 +132,10 @@ def _plain(name: str) -> str:
 
 
 def _read(source: str, renames: Renames, needs: Needs) -> Iterator[tuple[str, Record, list[Solution]]]:
-    rows = _having(read_named(source, renames), has_response, "steps", "response", "solution")
+    rows: Iterator[tuple[str, Record]] = (
+        (name, with_usual_names(row, renames)) for name, row in read_named(source, renames)
+    )
+    rows = _having(rows, has_response, "steps", "response", "solution")
     if "problem" in needs:
         rows = _having(rows, lambda row: flatten(row).name_of(PROBLEM), *PROBLEM.usual)
     if "answer" in needs:

@@ -1,6 +1,7 @@
 """Judging whole solutions, with any kind of judge."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal, NotRequired, TypedDict
 
 from stepwiser_jax.data.solutions import Fault, Item, Solution
@@ -62,14 +63,22 @@ def judge_solutions(
     decoding: Decoding = GREEDY,
     stop_at_error: bool = False,
     advance: Callable[[int], None] = lambda _: None,
+    threshold: float | None = None,
 ) -> Iterator[Judgment]:
-    """As `judge_steps`, a shard at a time."""
+    """As `judge_steps`, a shard at a time. With `threshold`, a step is wrong if its chance of not being so is less."""
+    stop_at_error = stop_at_error and threshold is None  # The judge would stop by its own verdicts.
     for start in range(0, len(solutions), SHARD):
         shard = solutions[start : start + SHARD]
         for each, replies in zip(
             shard, judge_steps(judge, shard, decoding, stop_at_error, advance), strict=True
         ):
-            yield _judgment(each, replies, stop_at_error)
+            yield _judgment(each, [_at_threshold(reply, threshold) for reply in replies], stop_at_error)
+
+
+def _at_threshold(reply: Reply, threshold: float | None) -> Reply:
+    if threshold is None or reply.score is None:
+        return reply
+    return replace(reply, verdict=reply.score + (reply.neutral or 0) >= threshold)
 
 
 def has_answer(solution: Solution) -> bool:

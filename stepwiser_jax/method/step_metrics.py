@@ -1,6 +1,7 @@
 """How well single steps are judged. Rates are in percent."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,31 +26,53 @@ def balanced_accuracy(steps: Sequence[JudgedStep], baseline: Sequence[JudgedStep
     The 95% interval is from resampling problems, since the steps of one problem are not independent.
     """
     if len({step.label for step in steps}) < 2:
-        return {"balanced_accuracy": None, "balanced_accuracy_interval": None}
-    problems = np.unique([step.problem for step in steps], return_inverse=True)[1]
-    hits = _hits(steps) - (_hits(baseline) if baseline else 0)
-    sums = np.zeros((problems.max() + 1, 2, 2))  # By problem and label: the hits, and the steps.
-    labels = np.array([step.label for step in steps], int)
-    np.add.at(sums, (problems, labels), np.stack([hits, np.ones_like(hits)], 1))
-    random = np.random.default_rng(0)
-    totals = np.array(
-        [sums.sum(axis=0), *(random.choice(sums, len(sums)).sum(axis=0) for _ in range(RESAMPLES))]
+        return _with_interval("balanced_accuracy", None)
+    counts = _counts(steps)
+    hits = counts[:, :, 1] - (_counts(baseline)[:, :, 1] if baseline else 0)
+    totals = counts.sum(axis=2)
+    both = totals.all(axis=1)  # A resample may lack a label.
+    return _with_interval("balanced_accuracy", (hits[both] / totals[both]).mean(axis=1))
+
+
+def prm_score(steps: Sequence[JudgedStep], baseline: Sequence[JudgedStep] = ()) -> dict[str, Any]:
+    """PRMBench's metric, less that of a `baseline` on the same steps. The interval resamples problems."""
+    return _with_interval(
+        "prm_score", mean_f1(_counts(steps)) - (mean_f1(_counts(baseline)) if baseline else 0)
     )
-    totals = totals[totals[:, :, 1].all(axis=1)]  # A resample may lack a label.
-    accuracy, *resampled = 100 * (totals[:, :, 0] / totals[:, :, 1]).mean(axis=1)
-    return {
-        "balanced_accuracy": round(float(accuracy), 4),
-        "balanced_accuracy_interval": np.percentile(resampled, [2.5, 97.5]).round(4).tolist(),
-    }
+
+
+def mean_f1(counts: np.ndarray) -> np.ndarray:
+    """The mean of the F1 on wrong steps and the F1 on right ones, from counts [..., label, hit].
+
+    A class that no step has is left out, as PRMBench does for its category of flawless solutions.
+    """
+    hits, misses, present = counts[..., 1], counts[..., 0].sum(axis=-1, keepdims=True), counts.any(axis=-1)
+    return (2 * hits / np.maximum(2 * hits + misses, 1)).sum(axis=-1) / present.sum(axis=-1)
+
+
+def step_auc(steps: Sequence[JudgedStep]) -> dict[str, Any]:
+    """The chance that a right step scores above a wrong one, with a tie as a half. Of the steps that have a score."""
+    scored = [step for step in steps if step.chance is not None]
+    if len({step.label for step in scored}) < 2:
+        return _with_interval("step_auc", None)
+    chances, ranks = np.unique(np.array([step.chance for step in scored]), return_inverse=True)
+    cells, problems, areas = 2 * ranks + [step.label for step in scored], _problems(scored), []
+    for copies in _resamples(problems):
+        wrong, right = np.bincount(cells, copies[problems], 2 * len(chances)).reshape(-1, 2).T
+        if pairs := wrong.sum() * right.sum():
+            areas.append((right * (wrong.cumsum() - wrong / 2)).sum() / pairs)
+    return _with_interval("step_auc", np.array(areas))
 
 
 def by_position(steps: Sequence[JudgedStep]) -> list[dict[str, Any]]:
+    counts = Counter((step.position, step.label) for step in steps)
+    hits = Counter((step.position, step.label) for step in steps if step.verdict == step.label)
     rows = []
     for position in sorted({step.position for step in steps}):
         row: dict[str, Any] = {"position": position}
         for name, label in ("right", True), ("wrong", False):
-            hits = _hits([step for step in steps if (step.position, step.label) == (position, label)])
-            row |= {name: len(hits), f"{name}_accuracy": percent(float(hits.sum()), len(hits))}
+            count = counts[position, label]
+            row |= {name: count, f"{name}_accuracy": percent(hits[position, label], count)}
         rows.append(row)
     return rows
 
@@ -74,5 +97,28 @@ def calibration(steps: Sequence[JudgedStep]) -> dict[str, Any] | None:
     }
 
 
-def _hits(steps: Sequence[JudgedStep]) -> np.ndarray:
-    return np.array([step.verdict == step.label for step in steps], float)
+def _counts(steps: Sequence[JudgedStep]) -> np.ndarray:
+    """[sample, label, hit], of the steps and then of each resample. A step with no verdict is a miss."""
+    problems = _problems(steps)
+    cells = 4 * problems + [2 * step.label + (step.verdict == step.label) for step in steps]
+    by_problem = np.bincount(cells, minlength=4 * (problems.max() + 1)).reshape(-1, 4)
+    return np.array([copies @ by_problem for copies in _resamples(problems)]).reshape(-1, 2, 2)
+
+
+def _problems(steps: Sequence[JudgedStep]) -> np.ndarray:
+    return np.unique([step.problem for step in steps], return_inverse=True)[1]
+
+
+def _resamples(problems: np.ndarray) -> Iterator[np.ndarray]:
+    """How often each problem is drawn: first once each, and then in each resample."""
+    random, count = np.random.default_rng(0), int(problems.max()) + 1
+    yield np.ones(count, int)
+    for _ in range(RESAMPLES):
+        yield np.bincount(random.integers(count, size=count), minlength=count)
+
+
+def _with_interval(name: str, shares: np.ndarray | None) -> dict[str, Any]:
+    if shares is None:
+        return {name: None, f"{name}_interval": None}
+    bounds = np.percentile(100 * shares[1:], [2.5, 97.5])
+    return {name: round(100 * float(shares[0]), 4), f"{name}_interval": bounds.round(4).tolist()}

@@ -132,7 +132,8 @@ def _tuning(models: Models, response: float) -> list[Cost]:
 
 def _evaluating(models: Models, response: float) -> list[Cost]:
     c, chunks = models.judge.config.evaluate, models.judge.config.forecast.chunks
-    return [_judging(models.judge, 2 * (c.items or 3400) * chunks * c.votes, response, chunks)]
+    judges = 3  # The start, the best checkpoint and the last.
+    return [_judging(models.judge, judges * (c.items or 3400) * chunks * c.votes, response, chunks)]
 
 
 def _annotating(models: Models, response: float) -> list[Cost]:
@@ -188,8 +189,10 @@ def _searching(models: Models, response: float) -> list[Cost]:
     pooled = [strategy for strategy in strategies if strategy.method in PICKERS]
     drawn = max((strategy.size for strategy in pooled), default=0)
     judged = max((strategy.size for strategy in pooled if strategy.path_score), default=0)
+    reset = _judging(judge, 2 * problems * a.chunks, response, 1 if c.judge.one_pass else a.chunks)
+    unguided = 1 + 2 + reset.tokens / (problems * response)  # Greedy, and a majority at chunk-reset's tokens.
     return [
-        policy.sampling((1 + stepwise + drawn) * problems, response, a.prompt_tokens, 1),
+        policy.sampling((1 + stepwise + drawn + unguided) * problems, response, a.prompt_tokens, 1),
         _judging(judge, stepwise * problems * a.chunks, response, 1 if c.judge.one_pass else a.chunks),
         _judging(judge, judged * problems * a.chunks, response, a.chunks),
     ]

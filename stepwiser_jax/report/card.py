@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from stepwiser_jax.judging.loading import Card
+from stepwiser_jax.report import findings
+from stepwiser_jax.report.figures import METRICS, figure, metric_of, position, printable
 from stepwiser_jax.report.page import TEMPLATES
-from stepwiser_jax.report.text import HEADLINES, figure, printable
+from stepwiser_jax.report.text import HEADLINES
 from stepwiser_jax.runtime.settings import validate
 from stepwiser_jax.store.folders import Folder, stored_folders
 from stepwiser_jax.store.runs import is_run, lineage, read_run
@@ -27,17 +29,26 @@ def model_card(trained: Folder, notes: dict[str, Any]) -> str:
             "json", json.dumps(settings | ({"judge": card.judge.changed()} if card else {}), indent=2)
         ),
         headlines={stage: HEADLINES[stage](folder.summary) for stage, folder in stages.items()},
-        evaluations=list(_evaluations(trained)),
+        labels=list(findings.of_labels(stages["label"])) if card and "label" in stages else [],
+        evaluations=[
+            {"temperature": 0, **each.inputs["evaluate"], **each.summary, "metric": metric_of(each.summary)}
+            for each in _uses(trained, "evaluate", "train_judge")
+        ],
+        searches=[each.summary for each in _uses(trained, "search", "judge") if "baselines" in each.summary],
+        findings=findings,
+        metrics=METRICS,
+        position=position,
         figure=figure,
         cell=lambda text: re.sub(r"([^\w ,.-])", r"\\\1", printable(text)),
+        sentence=lambda finding: re.sub(r"([\\`*\[\]<>&|])", r"\\\1", finding.text),
     )
 
 
-def _evaluations(trained: Folder) -> Iterator[dict[str, Any]]:
-    """Every one of these weights, so that none is picked for its score."""
-    for folder in stored_folders(trained.path.parent.parent, "evaluate"):
-        if folder.finished and folder.inputs["train_judge"] == trained.identity():
-            yield {"temperature": 0, **folder.inputs["evaluate"], **folder.summary}
+def _uses(trained: Folder, stage: str, key: str) -> Iterator[Folder]:
+    """Every one with these weights, so that none is picked for its score."""
+    for folder in stored_folders(trained.path.parent.parent, stage):
+        if folder.finished and folder.inputs[key] == trained.identity():
+            yield folder
 
 
 def _base_model(trained: Folder) -> str | None:

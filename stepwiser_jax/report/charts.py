@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from stepwiser_jax.judging.scoring import POSITION
+from stepwiser_jax.report.figures import metric_of
 from stepwiser_jax.report.inspector import sample
 from stepwiser_jax.report.plots import Plot, Series
 from stepwiser_jax.report.stored import Run
@@ -59,7 +61,7 @@ def charts(runs: Sequence[Run]) -> dict[str, list[Plot]]:
         )
 
     def benchmark(grouping: str | None, published: Mapping[str, tuple[float, ...]]) -> tuple[Series, ...]:
-        ours = each("evaluate", _subsets, grouping)
+        ours = each("evaluate", _subsets, "f1", grouping)
         shown = [subset for subset in _SUBSETS if any(subset in series.x for series in ours)]
         return ours + tuple(
             Series(name, tuple(shown), tuple(f1[_SUBSETS.index(s)] for s in shown))
@@ -85,6 +87,8 @@ def charts(runs: Sequence[Run]) -> dict[str, list[Plot]]:
                 "bars",
                 "Items are grouped by whether the final answer is right.",
             ),
+            Plot("Accuracy by subset", "", "accuracy, %", each("evaluate", _subsets, "accuracy"), "bars"),
+            Plot("PRMScore by subset", "", "PRMScore", each("evaluate", _subsets, "prm_score"), "bars"),
             Plot(
                 "Calibration",
                 "predicted chance that a step is right, %",
@@ -141,7 +145,13 @@ def search_series(points: Iterable[Mapping[str, Any]]) -> Iterator[Series]:
 
 
 def _search(run: Run) -> Iterator[Series]:
-    return search_series(run.summaries["search"]["methods"])
+    searched = run.summaries["search"]
+    unguided = searched.get("baselines", {}).items()
+    named = (
+        each | {"method": "majority at equal tokens"} if name == "majority" else each
+        for name, each in unguided
+    )
+    return search_series([*searched["methods"], *named])
 
 
 def _curves(run: Run, stage: str, names: list[str]) -> Iterator[Series]:
@@ -158,21 +168,21 @@ def _curves(run: Run, stage: str, names: list[str]) -> Iterator[Series]:
             yield Series(name, *zip(*means, strict=True))
 
 
-def _subsets(run: Run, grouping: str | None) -> Iterator[Series]:
-    after = run.summaries["evaluate"]
+def _subsets(run: Run, metric: str, grouping: str | None = None) -> Iterator[Series]:
+    def usual(name: str) -> str:
+        """The Hub's files are named as in gsm8k-00000-of-00001."""
+        return next((subset for subset in _SUBSETS if name.startswith(f"{subset}-0")), name)
+
+    if metric_of(after := run.summaries["evaluate"]) != metric:
+        return
     for name, report in ("before training", after["before"]), ("trained", after):
         subsets = ((report[grouping] if grouping else report) or {}).get("subsets", {})
-        # The Hub's files are named as in gsm8k-00000-of-00001.
-        bars = [
-            (
-                next((s for s in _SUBSETS if key.startswith(f"{s}-0")), key),
-                each["f1"],
-                tuple(each["f1_interval"]),
-            )
-            for key, each in subsets.items()
-            if each["f1"] is not None
-        ]
+        scored = {usual(key): each for key, each in subsets.items() if each[metric] is not None}
+        bars = [(key, each[metric], tuple(each[f"{metric}_interval"])) for key, each in scored.items()]
         yield from [Series(name, *zip(*bars, strict=True))] if bars else ()
+    if "baselines" in after and not grouping:
+        fixed = tuple(each["baselines"][POSITION[metric]] for each in scored.values())
+        yield Series("best fixed position", tuple(scored), fixed)
 
 
 def _calibration(run: Run) -> Iterator[Series]:

@@ -5,15 +5,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+from stepwiser_jax.judging.scoring import POSITION
+from stepwiser_jax.report import findings
+from stepwiser_jax.report.figures import metric_of
 from stepwiser_jax.report.stored import Run
 from stepwiser_jax.report.text import HEADLINES, UNCOUNTED_PROMPTS, test_sets
 
+_METRICS = {
+    "f1": ("First-error F1", "F1"),
+    "accuracy": ("First-error accuracy", "First-error accuracy"),
+    "prm_score": ("PRMScore", "PRMScore"),
+}
 _FIGURES = {
-    "First-error F1": ("evaluate", "f1"),
-    "F1 before training": ("evaluate", "before", "f1"),
     "Step accuracy on validation labels": ("train_judge", "validation_accuracy"),
     "Labels that agree with gold steps": ("label", "agreement"),
     "Accuracy, plain sampling": ("search", "plain_accuracy"),
+    "Accuracy, greedy decoding": ("search", "baselines", "greedy", "accuracy"),
+    "Accuracy, majority at equal tokens": ("search", "baselines", "majority", "accuracy"),
     "Accuracy, chunk-reset": ("search", "chunk_reset_accuracy"),
     "Accuracy, selected by the judge": ("select", "by_judge", "accuracy"),
     "Accuracy, selected by outcome": ("select", "by_outcome", "accuracy"),
@@ -38,8 +46,24 @@ def headlines(runs: Sequence[Run]) -> dict[str, list[Figure | None]]:
             return None
         return find(values[key], *rest) if rest else Figure(values[key], values.get(f"{key}_interval"))
 
-    figures = {title: [find(run.summaries, *path) for run in runs] for title, path in _FIGURES.items()}
+    figures: dict[str, list[Figure | None]] = {}
+    for metric, (name, short) in _METRICS.items():
+        paths = {
+            name: (metric,),
+            f"{short}, best fixed position": ("baselines", POSITION[metric]),
+            f"{short} before training": ("before", metric),
+            f"{short}, validated threshold": ("at_threshold", metric),
+            f"{short}, last checkpoint": ("last", metric),
+        }
+        scores = [run.summaries.get("evaluate", {}) for run in runs]
+        for title, path in paths.items():
+            figures[title] = [find(each, *path) if metric_of(each) == metric else None for each in scores]
+    figures |= {title: [find(run.summaries, *path) for run in runs] for title, path in _FIGURES.items()}
     return {title: row for title, row in figures.items() if any(row)}
+
+
+def conclusions(run: Run) -> Iterator[findings.Finding]:
+    return findings.findings({stage: run.folders[stage] for stage in run.summaries})
 
 
 def warnings(run: Run) -> Iterator[str]:

@@ -68,7 +68,11 @@ def svg(plot: Plot) -> str:
                     )
                 )
         if plot.kind == "bars":
-            axes.set_xticks(range(len(categories)), [str(each)[:16] for each in categories])
+            labels = [str(each)[:16] for each in categories]
+            crowded = len(labels) * max(map(len, labels)) > 56
+            axes.set_xticks(range(len(labels)), labels)
+            if crowded:
+                axes.set_xticklabels(labels, rotation=25, ha="right", rotation_mode="anchor", fontsize=7)
             axes.set_xlim(
                 -0.5 - 0.5 * (len(categories) == 1), len(categories) - 0.5 + 0.5 * (len(categories) == 1)
             )

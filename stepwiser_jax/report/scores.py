@@ -3,31 +3,28 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from stepwiser_jax.report.text import figure, printable
+from stepwiser_jax.report.figures import METRICS, figure, position, printable
+from stepwiser_jax.report.findings import of_scores
 
 _POSITIONS = 10
 
 
 def describe_scores(report: Mapping[str, Any]) -> str:
-    paper = report["by_final_answer"] or {"f1": None, "subsets": {}}
-    row = "{:<16}{:>6}{:>9}{:>9}  {:<24}{}".format
-    lines = [row("subset", "items", "error", "correct", "F1 (95% interval)", "F1 by final answer")]
-    for name, subset in report["subsets"].items():
-        accuracies = (figure(subset, key) for key in ("error_accuracy", "correct_accuracy"))
-        by_answer = figure(paper["subsets"].get(name, {"f1": None}), "f1")
-        lines.append(row(printable(name), subset["count"], *accuracies, figure(subset, "f1"), by_answer))
-    coverage = report["coverage"]
+    coverage, metric = report["coverage"], report["metric"]
+    flip = f" A coin flip's F1: {figure(report, 'f1_coin_flip')}." if metric == "f1" else ""
     return "\n".join(
         [
-            *lines,
-            row("mean", coverage["scored"], "", "", figure(report, "f1"), figure(paper, "f1")),
+            *_subsets(report),
             "",
+            *(finding.text for finding in of_scores(report)),
+            *(f"{name.capitalize()}: {value:.2f}." for name, value in report.get("categories", {}).items()),
+            *([f"A step under {at} counts as wrong."] if (at := report["threshold"]) is not None else []),
             f"Scored {coverage['scored']} of {coverage['items']} items. Unparsable: {figure(report, 'unparsable')}%. "
-            f"Too long: {figure(report, 'too_long')}%. A coin flip's F1: {figure(report, 'f1_coin_flip')}.",
+            f"Too long: {figure(report, 'too_long')}%.{flip}",
             *(
                 f"{printable(name)} {subset['note']}."
                 for name, subset in report["subsets"].items()
-                if "note" in subset
+                if "note" in subset and metric == "f1"
             ),
             *(
                 [f"{count} predictions have ids that the data lacks."]
@@ -40,21 +37,56 @@ def describe_scores(report: Mapping[str, Any]) -> str:
                 else []
             ),
             *_contamination(report),
-            *(_steps(report["steps"]) if report["steps"] else ()),
+            *(_steps(report) if report["steps"] else ()),
         ]
     )
 
 
+def _subsets(report: Mapping[str, Any]) -> Iterator[str]:
+    """F1 also gets the two hit rates behind it, and the paper's grouping."""
+    metric, paper = report["metric"], report["by_final_answer"] or {"f1": None, "subsets": {}}
+    total = {**report, "count": report["coverage"]["scored"]}
+    parts = [
+        (name, each, paper["subsets"].get(name, {"f1": None})) for name, each in report["subsets"].items()
+    ]
+    parts.append(("mean" if metric == "f1" else "all", total, paper))
+    width = max(16, *(len(name) + 1 for name, *_ in parts))
+    row = (
+        "{0:<{width}}{1:>6}"
+        + "{2:>9}{3:>9}" * (metric == "f1")
+        + "  {4:<26}{5:>8}"
+        + "  {6}" * (metric == "f1")
+    )
+    title = {"f1": "F1", "accuracy": "accuracy", "prm_score": "PRMScore"}[metric] + " (95% interval)"
+    yield row.format(
+        "subset", "items", "error", "correct", title, "position", "F1 by final answer", width=width
+    )
+    for name, part, by_answer in parts:
+        rates = (figure(part, key) if key in part else "" for key in ("error_accuracy", "correct_accuracy"))
+        figures = figure(part, metric), position(part, metric), figure(by_answer, "f1")
+        yield row.format(printable(name), part["count"], *rates, *figures, width=width)
+
+
 def _contamination(report: Mapping[str, Any]) -> Iterator[str]:
     if (count := report["contaminated_items"]) is not None:
-        rest = f" F1 on the others: {figure(report['uncontaminated'], 'f1')}." if count else ""
+        metric = report["metric"]
+        rest = (
+            f" On the others, {METRICS[metric]} is {figure(report['uncontaminated'], metric)}."
+            if count
+            else ""
+        )
         yield f"{count} items pose a training problem.{rest}"
 
 
-def _steps(steps: Mapping[str, Any]) -> Iterator[str]:
+def _steps(report: Mapping[str, Any]) -> Iterator[str]:
+    steps = report["steps"]
+    reached = f"{steps['scored']} of {steps['labelled']} steps have a prediction"
     yield ""
-    yield f"Up to the first error, {steps['scored']} of {steps['labelled']} steps have a prediction."
-    yield f"Balanced accuracy: {figure(steps, 'balanced_accuracy')}."
+    if report["metric"] == "prm_score":
+        yield f"{reached}. In PRMScore, one with no verdict is a miss."
+    else:
+        yield f"Up to the first error, {reached}."
+    yield f"Balanced accuracy: {figure(steps, 'balanced_accuracy')}. Step AUC: {figure(report, 'step_auc')}."
     if calibration := steps["calibration"]:
         yield f"Calibration error: {calibration['error']:.2f}%. Brier score: {calibration['brier']:.3f}."
     row = "{:<10}{:>8}{:>10}{:>8}{:>10}".format
@@ -74,6 +106,17 @@ def describe_comparison(report: Mapping[str, Any]) -> str:
         lines.append(
             row(name, *(figure({"f1": side["f1"]}, "f1") for side in both), figure(gap, "difference"))
         )
+    lines.append("")
+    for metric in (each for each in ("accuracy", "prm_score") if each in report["first"]):
+        first, second = (f"{report[side][metric]:.2f}" for side in ("first", "second"))
+        difference = figure(report, f"{metric}_difference")
+        lines.append(f"In {METRICS[metric]}, {first} against {second}: a difference of {difference}.")
+    fixed = (
+        f"{position(report, metric)} in {name}"
+        for metric, name in METRICS.items()
+        if metric in report["first"]
+    )
+    lines.append(f"The best fixed position gets {', '.join(fixed)}.")
     return "\n".join(
-        [*lines, "", f"On the {report['items']} items that both predict; {report['unpaired']} others."]
+        [*lines, f"On the {report['items']} items that both predict; {report['unpaired']} others."]
     )

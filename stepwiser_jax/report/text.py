@@ -1,10 +1,11 @@
 """Figures as plain text for the terminal."""
 
-import re
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from stepwiser_jax.report.figures import METRICS, figure, metric_of, position, printable
+from stepwiser_jax.report.findings import findings
 from stepwiser_jax.store.files import Row
 from stepwiser_jax.store.folders import Folder
 
@@ -25,6 +26,8 @@ def describe_run(folders: Mapping[str, Folder]) -> str:
             f"{stage} on {printable(name)}: {HEADLINES[stage](s)}"
             for name, s in test_sets(stage, folder.summary)
         )
+    if found := [finding.text for finding in findings(folders)]:
+        lines += ["", *found]
     if "search" in folders and len(points := folders["search"].summary["methods"]) > 2:
         lines += ["", *_methods(points)]
         lines += [] if "judge_prompts_counted" in folders["search"].summary else [UNCOUNTED_PROMPTS]
@@ -88,13 +91,18 @@ def _train_judge(s: Mapping[str, Any]) -> str:
 
 
 def _evaluate(s: Mapping[str, Any]) -> str:
-    change = f"{figure(s['before'], 'f1')} -> {figure(s, 'f1')}"
-    return f"first-error F1 {change}; a coin flip gets {figure(s, 'f1_coin_flip')}"
+    metric = metric_of(s)
+    change = f"{METRICS[metric]} {figure(s['before'], metric)} -> {figure(s, metric)}"
+    if "baselines" not in s:
+        return f"{change}; a coin flip gets {figure(s, 'f1_coin_flip')}"
+    return f"{change}; the best fixed position gets {position(s, metric)}"
 
 
 def _search(s: Mapping[str, Any]) -> str:
+    unguided = (f", {figure(each, 'accuracy')} {name}" for name, each in s.get("baselines", {}).items())
     return (
-        f"accuracy {figure(s, 'plain_accuracy')} plain, {figure(s, 'chunk_reset_accuracy')} with chunk-reset"
+        f"accuracy {figure(s, 'plain_accuracy')} plain{''.join(unguided)}, "
+        f"{figure(s, 'chunk_reset_accuracy')} with chunk-reset"
     )
 
 
@@ -156,15 +164,3 @@ def _example(row: Row) -> Iterator[str]:
         )
         score = "" if step["score"] is None else f" (P(positive) = {step['score']:.2f})"
         yield f"    judge: {printable(step['analysis'])} -> {step['verdict'] or 'no verdict'}{score}"
-
-
-def figure(values: Mapping[str, Any], key: str) -> str:
-    if values[key] is None:
-        return "-"
-    interval = values.get(f"{key}_interval")
-    return f"{values[key]:.2f}" + (" ({:.1f} to {:.1f})".format(*interval) if interval else "")
-
-
-def printable(text: str) -> str:
-    """On one line, and with nothing that a terminal would obey."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text).strip()

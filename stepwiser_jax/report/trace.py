@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from stepwiser_jax.report.text import printable
+from stepwiser_jax.report.figures import printable
 from stepwiser_jax.search.chunk_reset import Search
 from stepwiser_jax.search.drafts import Attempt
 

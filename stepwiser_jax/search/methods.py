@@ -1,6 +1,7 @@
 """Every search method, behind one function."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from stepwiser_jax.method.paths import PathScore
@@ -49,6 +50,14 @@ def search(
         return [_pick(strategy, drafts[: strategy.size], answers) for drafts, answers in pools]
 
     return {strategy: run(strategy) for strategy in strategies}
+
+
+def baselines(searcher: Searcher, starts: Sequence[Draft], size: int) -> dict[str, list[Result]]:
+    """What the policy does with no judge: greedy decoding, and a majority of `size`."""
+    greedy = replace(searcher, sampling=replace(searcher.sampling, temperature=0.0))
+    [decoded] = search(greedy, starts, [Strategy("plain")], BRANCHES).values()
+    [voted] = search(searcher, starts, [Strategy("majority", size)], BRANCHES).values()
+    return {"greedy": decoded, "majority": voted}
 
 
 def _pools(

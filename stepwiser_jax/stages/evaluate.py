@@ -7,12 +7,16 @@ from typing import TYPE_CHECKING, Any
 from pydantic import NonNegativeFloat, PositiveInt
 
 from stepwiser_jax.data.overlap import ProblemSet
-from stepwiser_jax.data.predictions import from_judgments, save_predictions
+from stepwiser_jax.data.predictions import at_threshold, from_judgments, save_predictions
 from stepwiser_jax.data.solutions import Item, read_items
-from stepwiser_jax.judging.interface import Decoding
+from stepwiser_jax.judging.interface import Decoding, StepJudge
 from stepwiser_jax.judging.judge import SHARD, judge_solutions
+from stepwiser_jax.judging.loading import make_judge
 from stepwiser_jax.judging.scoring import score
 from stepwiser_jax.method.chunks import segment
+from stepwiser_jax.method.threshold import best_threshold
+from stepwiser_jax.method.verdicts import first_error
+from stepwiser_jax.model.checkpoints import load_model
 from stepwiser_jax.model.handles import Trained
 from stepwiser_jax.model.model import Model
 from stepwiser_jax.runtime import hosts
@@ -36,7 +40,8 @@ PREDICTIONS = "predictions.jsonl"
 
 class EvaluateConfig(Settings):
     data: str | None = None
-    """ProcessBench: a file, a folder or `hf:Qwen/ProcessBench`. Null uses the task's gold steps."""
+    """The benchmark is ProcessBench, PRMBench or BIG-Bench Mistake, as a file, a folder or `hf:owner/name`. Null uses
+    the task's gold steps."""
     items: PositiveInt | None = None
     """At most this many, evenly spaced; null for all."""
     temperature: NonNegativeFloat = 0.0
@@ -48,7 +53,9 @@ class EvaluateConfig(Settings):
 def load_items(config: EvaluateConfig, task: Task) -> list[Item]:
     items = read_items(config.data) if config.data else list(_from_task(task))
     if not items:
-        raise UserError("this task has no gold steps to evaluate on; set evaluate.data to ProcessBench")
+        raise UserError(
+            "this task has no gold steps to evaluate on; set evaluate.data to ProcessBench or another benchmark"
+        )
     count = min(config.items or len(items), len(items))
     items = [items[index * len(items) // count] for index in range(count)]
     seen = _seen(config, items, (each.text for each in (*task.splits["train"], *task.splits["validation"])))
@@ -103,7 +110,7 @@ class Inputs:
     validation: Hashed[Problem]
     borrowed: list[Folder]
     """They hold what the judge or its start learnt from in other runs, whose problems may not be this one's."""
-    code: int = 2
+    code: int = 3
 
     @property
     def unused(self) -> set[str]:
@@ -114,15 +121,40 @@ class Inputs:
         trained_on = {problem.text for problem in (*self.train, *self.validation)}
         trained_on |= {row["problem"] for each in self.borrowed for row in each.rows("solutions")}
         seen = _seen(self.evaluate, self.items, trained_on)
-        devices = self.training.devices
-        before = self._predict(self.training.untrained(devices.dtype), "before", folder)
-        after = self._predict(devices.load(Trained(self.train_judge)), "after", folder)
-        hosts.on_first(lambda: save_predictions(folder.path / PREDICTIONS, self.items, after))
-        untrained, trained = (score(self.items, from_judgments(rows), seen) for rows in (before, after))
-        return {"f1_before": untrained["f1"], **trained, "before": untrained}
+        devices, trained = self.training.devices, self.train_judge
 
-    def _predict(self, model: Model, name: str, folder: Folder) -> list[Row]:
-        config, items, judge = self.evaluate, self.items, self.training.serve(model)
+        def judged(name: str, model: Model) -> list[Row]:
+            # The starting model was never taught to end with a verdict, so it is asked as a prompted judge is.
+            judge = make_judge(model, self.training.judge, self.training.prompt, devices, name == "before")
+            return self._predict(judge, name, folder)
+
+        def scored(rows: list[Row]) -> dict[str, Any]:
+            return score(self.items, from_judgments(rows), seen)
+
+        before = scored(judged("before", self.training.untrained(devices.dtype)))
+        after, last = judged("after", devices.load(Trained(trained))), None
+        hosts.on_first(lambda: save_predictions(folder.path / PREDICTIONS, self.items, after))
+        if hosts.on_first(lambda: _has_another_last(trained)):
+            rows = judged("last", load_model(trained.path / "latest", devices.mesh, devices.dtype))
+            last = {"step": trained.summary["steps"], **scored(rows)}
+        return {
+            "f1_before": before["f1"],
+            **scored(after),
+            "before": before,
+            "last": last,
+            "at_threshold": hosts.on_first(lambda: self._at_threshold(after, seen)),
+        }
+
+    def _at_threshold(self, rows: list[Row], seen: set[str]) -> dict[str, Any] | None:
+        chances, labels = _validated(self.train_judge, self.training.label)
+        if (threshold := best_threshold(chances, labels)) is None:
+            return None
+        said = from_judgments(rows)
+        moved = {item.id: at_threshold(said[item.id], item, threshold) for item in self.items}
+        return {"threshold": threshold, "validation_solutions": len(labels), **score(self.items, moved, seen)}
+
+    def _predict(self, judge: StepJudge, name: str, folder: Folder) -> list[Row]:
+        config, items = self.evaluate, self.items
         decoding = Decoding(seed_of(self.training.seed, "evaluate"), config.temperature, config.votes)
 
         def predict(shard: list[Item]) -> list[Row]:
@@ -136,6 +168,24 @@ class Inputs:
             folder.write("items", [{"id": each.id, "subset": each.subset, **_truth(each)} for each in items])
             folder.write("example", [{**next(judge_solutions(judge, [shown])), **_truth(shown)}])
         return list(folder.rows(name))
+
+
+def _has_another_last(trained: Folder) -> bool:
+    """Its user may have deleted the last checkpoint, which only resuming needs."""
+    last = trained.summary["steps"]
+    return trained.summary["best_step"] != last and (trained.path / f"latest/steps/{last}/weights").exists()
+
+
+def _validated(trained: Folder, labelled: Folder) -> tuple[list[list[float | None]], list[int]]:
+    """The scores that training stored for validation solutions, and the first negative label of each, or -1."""
+    chances, errors, flip = [], [], labelled.inputs["label"]["flip"]
+    for row, judgment in zip(labelled.rows("solutions-validation"), trained.rows("judged"), strict=False):
+        labels = [None if label is None else label != flip for label in row["labels"]]
+        if labels and (error := first_error(labels)) is not None:
+            [said] = from_judgments([{"id": row["id"], **judgment}]).values()
+            chances.append([chance for _, chance in said.steps[: len(labels)]])
+            errors.append(error)
+    return chances, errors
 
 
 def _truth(item: Item) -> Row:

@@ -1,8 +1,9 @@
 """Solves test problems by each search method, and compares their accuracy and tokens."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, mean
 from typing import TYPE_CHECKING, Any, get_args
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
@@ -19,7 +20,7 @@ from stepwiser_jax.sampling.devices import Devices
 from stepwiser_jax.sampling.requests import Sampling
 from stepwiser_jax.search.drafts import Result, Searcher
 from stepwiser_jax.search.measurement import by_subset
-from stepwiser_jax.search.methods import BRANCHES, Method, Strategy, search
+from stepwiser_jax.search.methods import BRANCHES, Method, Strategy, baselines, search
 from stepwiser_jax.search.policy import PolicyHandle
 from stepwiser_jax.stages import Checker, Hashed
 from stepwiser_jax.store.files import Row
@@ -70,7 +71,7 @@ class SearchConfig(Settings):
 
 def inputs(flow: "Workflow") -> "Inputs":
     c = flow.config
-    code = 3 if is_prompted(flow.judge) else 2
+    code = 5 if is_prompted(flow.judge) else 4
     return Inputs(c.search, flow.policy, flow.judge, flow.checker, flow.test, flow.devices, c.seed, code)
 
 
@@ -144,10 +145,38 @@ class Inputs:
         if not (problems := [problem for problem in chosen if policy.fits(problem.text)]):
             raise UserError("every test problem fills the model's context")
         folder.fill("solutions", problems, _SHARD, solve)
-        counts = {"too_long": len(chosen) - len(problems)}
-        return counts | hosts.on_first(
-            lambda: by_subset(problems, list(folder.rows("solutions")), _summarise)
-        )
+        sizes = hosts.on_first(lambda: _equal_sizes(problems, list(folder.rows("solutions"))))
+        folder.fill("baselines", problems, _SHARD, lambda shard: _baselines(searcher, shard, sizes))
+
+        def summarise() -> dict[str, Any]:
+            pairs = zip(folder.rows("solutions"), folder.rows("baselines"), strict=True)
+            return by_subset(problems, [row | unguided for row, unguided in pairs], _summarise)
+
+        return {"too_long": len(chosen) - len(problems)} | hosts.on_first(summarise)
+
+
+def _equal_sizes(problems: Sequence[Problem], rows: Sequence[Row]) -> dict[str, int]:
+    """For each test set, the fewest plain solutions that take as many tokens as chunk-reset and its judge did."""
+    spent: dict[str, list[list[int]]] = {}
+    for problem, row in zip(problems, rows, strict=True):
+        spent.setdefault(problem.subset, []).append([each["total"] for each in row["methods"][:2]])
+    totals = {name: [sum(column) for column in zip(*pairs, strict=True)] for name, pairs in spent.items()}
+    return {name: max(1, math.ceil(searched / max(1, plain))) for name, (plain, searched) in totals.items()}
+
+
+def _baselines(searcher: Searcher, problems: list[Problem], sizes: dict[str, int]) -> list[Row]:
+    searcher.forget()
+    rows: list[Row] = [{"id": problem.id} for problem in problems]
+    for size in sorted({sizes[problem.subset] for problem in problems}):
+        places = [at for at, problem in enumerate(problems) if sizes[problem.subset] == size]
+        for name, results in baselines(
+            searcher, [searcher.start(problems[at]) for at in places], size
+        ).items():
+            statuses = searcher.grade([result.draft for result in results])
+            for at, result, status in zip(places, results, statuses, strict=True):
+                method = {"method": name, "size": size if name == "majority" else 1, "path_score": None}
+                rows[at][name] = method | {"status": status, "answer": result.draft.answer} | result.tokens
+    return rows
 
 
 def _attempts(result: Result) -> list[Row]:
@@ -167,7 +196,7 @@ def _attempts(result: Result) -> list[Row]:
     ]
 
 
-def _point(results: tuple[Row, ...]) -> dict[str, Any]:
+def _point(results: Sequence[Row]) -> dict[str, Any]:
     """One strategy's results, over the problems."""
     return {
         **{name: results[0][name] for name in Strategy._fields},
@@ -175,6 +204,12 @@ def _point(results: tuple[Row, ...]) -> dict[str, Any]:
         "tokens": {name: round(fmean(each[name] for each in results), 1) for name in _TOKENS},
         "truncated": sum(each["status"] == "truncated" for each in results),
     }
+
+
+def _baseline(results: Sequence[Row], searched: Sequence[bool]) -> dict[str, Any]:
+    """`gain` is chunk-reset's over it. Over several test sets, its size is the mean."""
+    gains = [ours - (theirs["status"] == "correct") for ours, theirs in zip(searched, results, strict=True)]
+    return _point(results) | {"size": round(mean(each["size"] for each in results), 1)} | rate("gain", gains)
 
 
 def _summarise(rows: Sequence[Row]) -> dict[str, Any]:
@@ -194,6 +229,9 @@ def _summarise(rows: Sequence[Row]) -> dict[str, Any]:
         **rate("plain_accuracy", plain),
         **rate("chunk_reset_accuracy", searched),
         **rate("gain", [after - before for before, after in zip(plain, searched, strict=True)]),
+        "baselines": {
+            name: _baseline([row[name] for row in rows], searched) for name in ("greedy", "majority")
+        },
         "judge_prompts_counted": True,
         "tokens_per_problem": {name: round(count, 1) for name, count in tokens.items()},
         "truncated": {

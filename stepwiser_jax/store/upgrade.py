@@ -79,9 +79,13 @@ def upgrade_stage(path: epath.Path, stage: str, record: Record, present: Present
     ):
         inputs["checker"]["check_seconds"] = _behind_samples(path.parent.parent, old, present).get("seconds")
     if stage == "search" and summary:  # Only a count differs, which an unfinished one would mix with today's.
-        inputs["code"], note = 2, f"its tokens leave out the judge's prompts, and it is {note}"
-    if stage == "evaluate" and not summary.get("too_long"):  # Version 1 judged no step of such items.
-        inputs["code"] = 2
+        inputs["code"] = 4
+        note = f"it has no baselines, its tokens leave out the judge's prompts, and it is {note}"
+    if stage == "evaluate" and summary and not summary["too_long"]:  # Version 1 judged no step of such items.
+        inputs["code"] = 3
+        note = (
+            "it has no baselines, and its start wasn't asked for missing verdicts; --redo evaluate does both"
+        )
     return record | {"inputs": inputs, "attempt": 0, "note": note, "version_1": old}
 
 

@@ -73,7 +73,7 @@ def test_both_groupings_misses_and_coverage(evaluate):
             "another solution",
         ),
         ([{"id": 0, "step_scores": [-3.2]}], "probabilities"),
-        ([{"id": 0, "step_scores": [float("nan")]}], "probabilities"),
+        ([{"id": 0, "step_scores": [float("inf")]}], "probabilities"),
     ],
 )
 def test_bad_predictions_are_refused(evaluate, predictions, message):
