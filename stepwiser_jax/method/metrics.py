@@ -1,12 +1,9 @@
 """ProcessBench's metric and bootstrap intervals. Rates are in percent."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import Array
+import numpy as np
 
 RESAMPLES = 2000
 
@@ -20,8 +17,8 @@ class Outcome(NamedTuple):
     """Which of the two groups it is in."""
 
 
-def harmonic_mean(a: Array, b: Array) -> Array:
-    return jnp.where(a + b > 0, 2 * a * b / (a + b), 0)
+def harmonic_mean(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return 2 * a * b / np.maximum(a + b, 1e-12)
 
 
 def first_error_f1(subsets: Mapping[str, Sequence[Outcome]]) -> dict[str, Any]:
@@ -44,7 +41,7 @@ def first_error_f1(subsets: Mapping[str, Sequence[Outcome]]) -> dict[str, Any]:
                 kind for kind, hits in (("wrong", error), ("right", correct)) if hits is None
             )
             reports[name]["note"] = f"has no {lacking} solutions, so it has no F1 and is left out of the mean"
-    return {**_with_interval("f1", jnp.stack(scored).mean(axis=0) if scored else None), "subsets": reports}
+    return {**_with_interval("f1", np.stack(scored).mean(axis=0) if scored else None), "subsets": reports}
 
 
 def f1_difference(
@@ -57,12 +54,14 @@ def f1_difference(
         differences[name] = None if ours is None or theirs is None else ours - theirs
     scored = [difference for difference in differences.values() if difference is not None]
     return {
-        **_with_interval("difference", jnp.stack(scored).mean(axis=0) if scored else None),
+        **_with_interval("difference", np.stack(scored).mean(axis=0) if scored else None),
         "subsets": {name: _with_interval("difference", each) for name, each in differences.items()},
     }
 
 
-def _resampled(outcomes: Sequence[Outcome], index: int) -> tuple[Array | None, Array | None, Array | None]:
+def _resampled(
+    outcomes: Sequence[Outcome], index: int
+) -> tuple[np.ndarray | None, np.ndarray | None, np.ndarray | None]:
     """The hit rates with and without an error, and F1. `index` and the groups' sizes decide the resamples."""
     groups = [[outcome.hit for outcome in outcomes if outcome.flawless == side] for side in (False, True)]
     error, correct = (_means(hits, 2 * index + side) if hits else None for side, hits in enumerate(groups))
@@ -83,24 +82,19 @@ def coin_flip_hit(label: int, steps: int) -> float:
     return 0.5 ** (steps if label < 0 else label + 1)
 
 
-def _means(values: Sequence[float], stream: int) -> Array:
+def _means(values: Sequence[float], stream: int) -> np.ndarray:
     """The mean of `values`, followed by the means of its resamples."""
-    return _bootstrap(jnp.asarray(values, jnp.float32), jax.random.key(stream))
+    sample, random = np.array(values, float), np.random.default_rng(stream)
+    batches = (random.choice(sample, (100, len(sample))).mean(axis=1) for _ in range(RESAMPLES // 100))
+    return np.concatenate([sample.mean(keepdims=True), *batches])
 
 
-@jax.jit
-def _bootstrap(values: Array, key: Array) -> Array:
-    resample = partial(jax.random.choice, a=values, shape=values.shape)
-    means = jax.lax.map(lambda key: resample(key).mean(), jax.random.split(key, RESAMPLES), batch_size=100)
-    return jnp.concatenate([values.mean(keepdims=True), means])
-
-
-def _with_interval(name: str, means: Array | None) -> dict[str, Any]:
+def _with_interval(name: str, means: np.ndarray | None) -> dict[str, Any]:
     if means is None:
         return {name: None, f"{name}_interval": None}
-    bounds = jnp.percentile(means[1:], jnp.array([2.5, 97.5]))
+    bounds = np.percentile(means[1:], [2.5, 97.5])
     return {name: _percent(means[0]), f"{name}_interval": [_percent(bound) for bound in bounds]}
 
 
-def _percent(share: Array) -> float:
+def _percent(share: float) -> float:
     return round(100 * float(share), 4)
