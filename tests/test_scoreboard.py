@@ -43,7 +43,7 @@ def pages(command):
 
 
 def test_search_stands_beside_greedy_decoding_and_a_majority_at_its_tokens(run, pages, scripted):
-    shown = run("search.problems=10")
+    shown = run("search.problems=10", "evaluate.items=null")
     figures, searched = summary(RUN)["search"], rows(RUN, "search", "solutions-*")
     plain, reset = (sum(row["methods"][at]["total"] for row in searched) for at in (0, 1))
     size = figures["baselines"]["majority"]["size"]

@@ -48,10 +48,10 @@ def test_r_prms_verdicts_give_its_published_prm_score(evaluate, data):
     report = evaluate(data / "prmbench", data / "prm_predictions/R-PRM-7B.prmbench.jsonl", "--json")
     assert (report["metric"], report["prm_score"]) == ("prm_score", pytest.approx(64.9243, abs=1e-4))
     assert report["coverage"] == {"scored": 6211, "items": 6211, "unknown_ids": 0}
-    assert (len(report["subsets"]), list(report["categories"])) == (
-        9,
-        ["simplicity", "soundness", "sensitivity"],
-    )
+    # From PRMBench's own evaluator, on the same predictions.
+    official = {"simplicity": 58.6661, "soundness": 66.4354, "sensitivity": 75.7129}
+    assert report["categories"] == pytest.approx(official, abs=2e-4)
+    assert report["subsets"]["multi_solutions"]["prm_score"] == pytest.approx(98.2982, abs=1e-4)
     assert report["gain"] == pytest.approx(64.9243 - report["baselines"]["position_prm_score"], abs=1e-3)
 
 
