@@ -11,7 +11,7 @@ from etils import epath
 from playwright.sync_api import sync_playwright
 
 from stepwiser_jax.report.formulas import with_formulas
-from stepwiser_jax.store.runs import open_folder
+from stepwiser_jax.store.folders import Folder
 from tests.processes import folder, rows, summary
 
 HOSTILE = "<script>document.title = 'ran'</script></chunk> <!-- $\\frac{1}{2} \\text{<img src=x>} \\href{http://127.0.0.1}{a}$"
@@ -106,7 +106,7 @@ def test_the_demos_report(command, visit, tmp_path):
 
 
 def relabel(run_dir, solutions):
-    labelled = open_folder(epath.Path(folder(run_dir, "label")))
+    labelled = Folder.open(epath.Path(folder(run_dir, "label")))
     labelled.discard(labelled.names("solutions-train"))
     for start in range(0, len(solutions), 5000):
         labelled.write(f"solutions-train-{start:06d}", solutions[start : start + 5000])
