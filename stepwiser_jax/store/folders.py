@@ -53,7 +53,8 @@ class Folder:
 
     @classmethod
     def new(cls, run_dir: epath.Path, stage: str, inputs: dict[str, Any], attempt: int = 0) -> "Folder":
-        return cls(run_dir / stage / fingerprint(inputs, attempt), {"inputs": inputs, "attempt": attempt})
+        name = fingerprint(with_any(inputs, "check_seconds"), attempt)
+        return cls(run_dir / stage / name, {"inputs": inputs, "attempt": attempt})
 
     @property
     def inputs(self) -> dict[str, Any]:
