@@ -78,7 +78,7 @@ CHANGES = {
             "policy=P{{problem}} judge=?{{problem}}{{chunk}} base=B.{{problem}} discriminative={{problem}}",
         ),
         under("prompts", "verdict_only=!{{problem}}{{chunk}} teacher_tags=T.{{problem}}|{{solution}}"),
-        under("judge", "kind=classifier analysis=false max_tokens=3 context=36 force_verdict=true"),
+        under("judge", "kind=classifier analysis=false max_tokens=3 context=46 force_verdict=true"),
         under("sampler", "rows=3 cache_tokens=20000 page_size=8 prefill_tokens=8 attention=plain"),
         under("segment", "problems=9 responses=2 keep=1 temperature=0.5 max_tokens=20 compared_problems=1"),
         under("sft train_judge select train_policy", TRAINER),
@@ -101,7 +101,7 @@ CHANGES = {
         ),
         under(
             "train_judge",
-            "min_prompt_tokens=13 max_prompt_tokens=24 validation_temperature=1 validation_examples=4",
+            "min_prompt_tokens=16 max_prompt_tokens=24 validation_temperature=1 validation_examples=4",
         ),
         under("evaluate", "data=items.jsonl items=3 temperature=1"),
         under(
