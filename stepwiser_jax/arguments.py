@@ -47,7 +47,7 @@ def _run(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--redo",
         metavar="STAGE",
-        help="run it again, and those that rest on it; `samples` draws the rollouts again",
+        help="run it again, and those that rest on it; `samples` or `critiques` draws those again",
     )
 
 

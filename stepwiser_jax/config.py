@@ -16,6 +16,7 @@ from stepwiser_jax.sampling.sampler import SamplerConfig
 from stepwiser_jax.search.policy import PROMPT_ROOM
 from stepwiser_jax.stages import (
     annotate,
+    critique,
     evaluate,
     label,
     search,
@@ -26,6 +27,7 @@ from stepwiser_jax.stages import (
     train_policy,
 )
 from stepwiser_jax.stages.annotate import AnnotateConfig
+from stepwiser_jax.stages.critique import CritiqueConfig
 from stepwiser_jax.stages.evaluate import EvaluateConfig
 from stepwiser_jax.stages.label import LabelConfig
 from stepwiser_jax.stages.search import SearchConfig
@@ -37,11 +39,22 @@ from stepwiser_jax.stages.train_policy import TrainPolicyConfig
 
 STAGES: dict[str, ModuleType] = {
     module.__name__.rpartition(".")[2]: module
-    for module in (segment, sft, annotate, label, train_judge, evaluate, search, select, train_policy)
+    for module in (
+        segment,
+        sft,
+        annotate,
+        label,
+        critique,
+        train_judge,
+        evaluate,
+        search,
+        select,
+        train_policy,
+    )
 }
 """In the order in which they run."""
 _ON_REQUEST = ("select", "train_policy")
-_WITHOUT_A_POLICY = ("label", "train_judge", "evaluate")
+_WITHOUT_A_POLICY = ("label", "critique", "train_judge", "evaluate")
 
 if TYPE_CHECKING:
     Stage = str
@@ -135,6 +148,7 @@ class Config(Settings):
     sft: SftConfig = SftConfig()
     annotate: AnnotateConfig = AnnotateConfig()
     label: LabelConfig = LabelConfig()
+    critique: CritiqueConfig = CritiqueConfig()
     train_judge: TrainJudgeConfig = TrainJudgeConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
     search: SearchConfig = SearchConfig()
@@ -157,6 +171,8 @@ class Config(Settings):
         )
 
     def has(self, stage: str) -> bool:
+        if stage == "critique" and not self.critique.on:
+            return False
         if self.task.steps:
             return stage in _WITHOUT_A_POLICY
         return not (self.policy_source and stage in ("segment", "sft"))
@@ -172,6 +188,8 @@ class Config(Settings):
         training, label = self.train_judge, self.label
         grpo_keys = training.changed().keys() & {"kl", "resample", "normalisation"}
         faults = {
+            "critique needs a judge that writes an analysis": self.critique.on
+            and (self.judge.one_pass or not self.judge.analysis),
             "set policy, model.source or model.scratch": not (
                 self.model.source
                 or self.model.scratch
@@ -203,7 +221,7 @@ class Config(Settings):
             "task.steps has no policy, so of reuse only reuse.judge applies": (
                 self.task.steps and (self.policy_source or self.reuse.solutions or self.reuse.trained_judge)
             ),
-            "task.steps has no policy, so its only stages are label, train_judge and evaluate": (
+            "task.steps has no policy, so its only stages are label, critique, train_judge and evaluate": (
                 self.task.steps
                 and ({*_ON_REQUEST} & {*self.stages} or not any(map(self.computes, self.stages)))
             ),

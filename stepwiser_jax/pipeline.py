@@ -17,7 +17,7 @@ from stepwiser_jax.runtime.mesh import make_mesh
 from stepwiser_jax.runtime.progress import log
 from stepwiser_jax.sampling.devices import Devices
 from stepwiser_jax.store.files import write_lines, write_record, write_text
-from stepwiser_jax.store.folders import Folder
+from stepwiser_jax.store.folders import STORES, Folder
 from stepwiser_jax.store.lease import lease
 from stepwiser_jax.store.pins import environment, pinning
 from stepwiser_jax.store.profile import profiling
@@ -31,8 +31,8 @@ def run(config: Config, redo: str | None = None) -> dict[str, Folder]:
     """Returns the folder of every stage that is finished for this config. All hosts call it together."""
     run_dir = epath.Path(config.run_dir).expanduser()
     devices = Devices(make_mesh(config.mesh), config.sampler, config.model.precision)
-    if redo and not config.computes("annotate" if redo == "samples" else redo):
-        raise UserError(f"--redo takes samples, or a stage that this command runs; not {redo!r}")
+    if redo and not config.computes(STORES.get(redo, redo)):
+        raise UserError(f"--redo takes samples, critiques, or a stage that this command runs; not {redo!r}")
     with pinning(run_dir) as save_pins, open_task(config) as task:
         sizes = ", ".join(f"{len(problems)} {split}" for split, problems in task.splits.items())
         log.info(f"problems: {sizes}; dropped: {task.dropped or 'none'}")

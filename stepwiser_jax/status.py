@@ -7,7 +7,7 @@ from etils import epath
 
 from stepwiser_jax.config import STAGES, Config
 from stepwiser_jax.sampling.devices import Devices
-from stepwiser_jax.store.folders import Folder
+from stepwiser_jax.store.folders import STORES, Folder
 from stepwiser_jax.store.inputs import differences
 from stepwiser_jax.store.pins import pinning
 from stepwiser_jax.store.runs import describe_damage
@@ -71,7 +71,7 @@ def _changes(flow: Workflow, folder: Folder) -> str:
 
 
 def _describe(key: str, old: Any, new: Any) -> str:
-    if isinstance(new, str) and (parent := new.rpartition("/")[0]) in ("samples", *STAGES):
+    if isinstance(new, str) and (parent := new.rpartition("/")[0]) in (*STORES, *STAGES):
         return f"it rests on another {parent}"
     values = [json.dumps(None if value is ... else value) for value in (old, new)]
     hashed = next((words for name, words in _HASHED.items() if f"{key}.".startswith(f"{name}.")), None)

@@ -14,7 +14,7 @@ from stepwiser_jax.data.loading import load_task
 from stepwiser_jax.data.overlap import ProblemSet
 from stepwiser_jax.data.problems import read_problem_texts
 from stepwiser_jax.judging.loading import find_judge
-from stepwiser_jax.model.handles import Handle, Trained
+from stepwiser_jax.model.handles import Handle, Trained, find_model
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.progress import log
 from stepwiser_jax.sampling.devices import Devices
@@ -111,6 +111,13 @@ class Workflow:
         if source := self.config.policy_source:
             return find_policy(source, self.config.prompts)
         return PolicyHandle(Trained(self.folder("sft")), self.config.prompts.policy)
+
+    @functools.cached_property
+    def untrained_judge(self) -> Handle:
+        c = self.config
+        if c.reuse.judge:
+            return find_model(c.reuse.judge, "judge")
+        return c.model.handle(c.seed) if c.task.steps else self.policy.model
 
     @functools.cached_property
     def judge(self) -> Handle:

@@ -1,6 +1,6 @@
 # For tests/scripted_models.py. What isn't set here is at its default, so that a changed default shows.
 run_dir: run
-stages: [segment, sft, annotate, label, train_judge, evaluate, search, select, train_policy]
+stages: [segment, sft, annotate, label, critique, train_judge, evaluate, search, select, train_policy]
 model: {scratch: {}}
 task: {chains: {problems: 70, longest: 4}, validation_share: 0.15, test_share: 0.15}
 prompts:
@@ -15,6 +15,7 @@ judge: {max_tokens: 16}
 segment: {responses: 4, compared_problems: 3}
 sft: {steps: 2, batch: 2, length: 128}
 annotate: {problems: 8, validation_problems: 4, responses: 4, solutions: 2, rollouts: 4}
+critique: {steps: 2, batch: 1, length: 128}
 train_judge: {steps: 2, batch: 4, mini_batch: 2, validation_examples: 6}
 evaluate: {items: 4}
 search: {problems: 4, attempts: 2}

@@ -72,6 +72,8 @@ class Sampler(ScriptedSampler):
                 f"{source.random():.3f}" * (asked[0] == "?")
                 + f"\\boxed{{{'Positive' if source.random() < 0.6 else 'Negative'}}}"
             )
+            if sampling.temperature == 0.7:  # A teacher's replies vary in length.
+                text = "1" * int(6 * source.random()) + text
         elif asked[0] in "TL":
             valid = (
                 tag(asked.partition("|")[2].splitlines(keepends=True)) if asked[0] == "T" else "\\boxed{1, 2}"

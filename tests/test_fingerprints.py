@@ -34,6 +34,8 @@ BASES = {
     "plain": "policy=some/model",
     "adaptive": "annotate.adaptive=true annotate.rollouts=8 label.rule=rel_effective",
     "budget": "annotate.stop_when_enough=true annotate.shard_problems=2",
+    "critique": "critique.teacher.model=some/teacher critique.lora.rank=2",
+    "checks": "task.chains=null task.custom=own.py:Checking critique.worked_checks=true",
     "classifier": "judge.kind=classifier",
     "discriminative": "judge.kind=discriminative",
     "no_analysis": "judge.analysis=false",
@@ -101,7 +103,7 @@ CHANGES = {
         ),
         under(
             "train_judge",
-            "min_prompt_tokens=16 max_prompt_tokens=24 validation_temperature=1 validation_examples=4",
+            "min_prompt_tokens=14 max_prompt_tokens=24 validation_temperature=1 validation_examples=4",
         ),
         under("evaluate", "data=items.jsonl items=3 temperature=1"),
         under(
@@ -131,6 +133,15 @@ CHANGES = {
         ),
         under("segment.teacher", "key_variable=KEY concurrency=1 timeout=1 retries=1"),
     ],
+    "critique": [
+        under("critique", f"{TRAINER} lora.alpha=1 batch=3 length=40 examples=20"),
+        "critique.teacher.max_tokens=10",
+        under(
+            "critique.teacher",
+            "model=other/teacher temperature=0.5 key_variable=KEY concurrency=1 timeout=1 retries=1",
+        ),
+    ],
+    "checks": ["critique.worked_checks=false"],
     "boundaries": ["prompts.teacher_boundaries=L{{problem}}{{lines[0]}}"],
     "plain": ["prompts.base=B.{{problem}} sft.steps=3 model.scratch.layers=2 segment.problems=9"],
     "adaptive": ["annotate.certainty=0.6 label.alpha=9 label.n=1 label.gamma=1.5"],
@@ -160,11 +171,12 @@ NOT_RUN = {
     "mesh.fsdp": "2",
     "mesh.tensor": "2",
     "segment.teacher.url": "http://127.0.0.1:9",
+    "critique.teacher.url": "http://127.0.0.1:9",
 }
 """They need other devices or a server. tests/test_sharding.py compares the results of meshes."""
 
 TASK = """
-from stepwiser_jax import Grade, Task
+from stepwiser_jax import Grade, Task, WorkedCheck
 from stepwiser_jax.tasks.chains import Chains, ChainsConfig, draw_problems
 
 class Own(Task):
@@ -173,6 +185,12 @@ class Own(Task):
     @staticmethod
     def generate(seed, problems: int = 70):
         return [("train", each) for each in draw_problems(ChainsConfig(problems=problems, longest=4), seed)]
+
+class Checking(Own):
+    def worked_checks(self, problem):
+        steps = problem.solution.splitlines()
+        word = "Positive" if self.first_error(problem.text, steps) < 0 else "Negative"
+        return [WorkedCheck(steps, "So \\\\boxed{" + word + "}")]
 
 class Lenient(Own):
     def check(self, answer, response):
@@ -285,8 +303,11 @@ def test_a_key_changes_a_stages_fingerprint_exactly_if_it_changes_its_results(ba
 
 @pytest.mark.parametrize("key", NOT_RUN)
 def test_the_mesh_and_a_servers_address_are_in_no_fingerprint(bases, key):
-    served = settings("teacher", "segment.teacher.url=http://127.0.0.1:8")
-    changed = settings("teacher", "segment.teacher.url=http://127.0.0.1:8", f"{key}={NOT_RUN[key]}")
+    words = [
+        "critique.teacher.model=big",
+        *under("segment critique", "teacher.url=http://127.0.0.1:8").split(),
+    ]
+    served, changed = settings("teacher", *words), settings("teacher", *words, f"{key}={NOT_RUN[key]}")
     assert laid_out(served)[1] == laid_out(changed)[1]
 
 

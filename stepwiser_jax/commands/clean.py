@@ -7,6 +7,7 @@ from tqdm import tqdm
 from stepwiser_jax.config import STAGES
 from stepwiser_jax.runtime.progress import log
 from stepwiser_jax.store.cleaning import remove, unused_folders
+from stepwiser_jax.store.folders import STORES
 from stepwiser_jax.store.lease import lease
 from stepwiser_jax.store.runs import absolute, read_run
 
@@ -17,7 +18,7 @@ def clean(run_dir: str, folders: list[str], yes: bool) -> None:
         name if name.count("/") < 2 else str(absolute(name)).removeprefix(f"{home}/") for name in folders
     ]
     with lease(home) if yes else nullcontext():
-        unused = unused_folders(home, ["samples", *STAGES], [name.rstrip("/") for name in named])
+        unused = unused_folders(home, [*STORES, *STAGES], [name.rstrip("/") for name in named])
         for name, size, removable in unused:
             if removable and yes:
                 remove(home / name)

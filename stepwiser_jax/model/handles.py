@@ -124,7 +124,7 @@ class Trained(Handle):
 
     @property
     def card(self) -> dict[str, Any]:
-        if self.folder.stage == "train_judge":
+        if self.folder.stage in ("critique", "train_judge"):
             return {"judge": read_record(self.folder.path / JUDGE_CARD)}
         if self.folder.stage == "sft":
             return {"prompts": {"policy": self.folder.inputs["prompts"]["policy"]}}

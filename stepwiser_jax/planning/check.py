@@ -26,7 +26,7 @@ from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.chips import CHIPS
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.mesh import host_mesh, make_mesh, replicas
-from stepwiser_jax.sampling.chat import open_chat
+from stepwiser_jax.sampling.chat import ChatConfig, open_chat
 from stepwiser_jax.sampling.devices import Devices
 from stepwiser_jax.sampling.requests import Request, Sampling
 from stepwiser_jax.sampling.sampler import Sampler
@@ -46,7 +46,7 @@ def check(config: Config, show: Callable[[str], None]) -> None:
             checks.devices,
             checks.storage,
             checks.data,
-            *([checks.teacher] if config.segment.teacher and config.computes("segment") else []),
+            *([checks.teacher] if checks.teachers else []),
             checks.model,
             checks.kernels,
             checks.checkpoint,
@@ -98,14 +98,24 @@ class _Checks:
             items = load_items(self._config.evaluate, task) if "evaluate" in self._config.stages else []
         return f"{len(problems):,} training problems and {len(items):,} evaluation items"
 
+    @property
+    def teachers(self) -> list[ChatConfig]:
+        sections = (
+            getattr(self._config, stage) for stage in ("segment", "critique") if self._config.computes(stage)
+        )
+        return [section.teacher for section in sections if section.teacher]
+
     def teacher(self) -> str:
-        teacher = self._config.segment.teacher
-        assert teacher
-        if not teacher.url:
-            shardings(find_model(teacher.model, "judge").arch, self._mesh, TRAINING)
-            return f"{teacher.model} is at hand, and the mesh divides it"
-        open_chat(teacher, None, Devices(self._mesh), self._config.seed)
-        return f"{teacher.model} answers at {teacher.public_url}"
+        for teacher in self.teachers:
+            if teacher.url:
+                open_chat(teacher, None, Devices(self._mesh), self._config.seed)
+            else:
+                shardings(find_model(teacher.model, "judge").arch, self._mesh, TRAINING)
+        return "; ".join(
+            f"{each.model} "
+            + (f"answers at {each.public_url}" if each.url else "is at hand, and the mesh divides it")
+            for each in self.teachers
+        )
 
     def model(self) -> str:
         self._model = self._config.starting_model().load(self._mesh, texts=self._texts)

@@ -67,13 +67,17 @@ class Models(NamedTuple):
     judge: Speeds
     guide: Speeds
     teacher: Speeds | None
+    critic: Speeds | None
 
 
 def forecast(c: Config, shapes: Shapes, mesh: Mesh, chip: Chip) -> dict[str, Any]:
     policy, judge, guide = (
         Speeds(c, arch, mesh, chip) for arch in (*shapes[:2], shapes.guide or shapes.judge)
     )
-    models = Models(policy, judge, guide, Speeds(c, shapes.teacher, mesh, chip) if shapes.teacher else None)
+    teacher, critic = (
+        Speeds(c, arch, mesh, chip) if arch else None for arch in (shapes.teacher, shapes.critic)
+    )
+    models = Models(policy, judge, guide, teacher, critic)
     response, stages = min(c.forecast.response_tokens, c.annotate.max_tokens), {}
     for stage in filter(c.computes, STAGES):
         if costs := COSTS[stage](models, response):
@@ -128,6 +132,14 @@ def _tuning(models: Models, response: float) -> list[Cost]:
         else _segmented(c)[1] * (c.forecast.prompt_tokens + response)
     )
     return [Cost(tokens, tokens / models.policy.training(sft.remat))]
+
+
+def _critiquing(models: Models, response: float) -> list[Cost]:
+    """As if every critique were kept."""
+    c, (asked, reply) = models.judge.config.critique, _judge_tokens(models.judge.config, response)
+    tokens = c.steps * c.batch * c.length if c.steps else c.examples * (asked + reply)
+    written = [models.critic.sampling(c.examples, reply, asked, 1)] if models.critic else []
+    return [*written, Cost(tokens, tokens / models.judge.training(c.remat))]
 
 
 def _evaluating(models: Models, response: float) -> list[Cost]:
@@ -240,6 +252,7 @@ COSTS: dict[str, Callable[[Models, float], list[Cost]]] = {
     "sft": _tuning,
     "annotate": _annotating,
     "label": lambda *_: [],
+    "critique": _critiquing,
     "train_judge": _training,
     "evaluate": _evaluating,
     "search": _searching,

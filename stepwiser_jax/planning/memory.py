@@ -82,6 +82,13 @@ class Layout:
             list(self._training("sft", shapes.policy, self.config.sft, Loss(), self.config.sft.length, {}))
         )
 
+    def critique(self, shapes: Shapes) -> Needs:
+        config, critic = self.config.critique, shapes.critic
+        sampling = self._sampling("critic_", critic, self._loaded(critic)) if critic else ()
+        return Needs(
+            [*sampling, *self._training("critique", shapes.judge, config, Loss(), config.length, {})]
+        )
+
     def train_judge(self, shapes: Shapes) -> Needs:
         c, judge, trainer = self.config, shapes.judge, self.config.train_judge
         name = "grpo" if trainer.uses_grpo(c.judge) else "judge_sft"
@@ -208,6 +215,7 @@ NEEDS: dict[str, Callable[[Layout, Shapes], Needs]] = {
     **dict.fromkeys(("annotate", "label", "evaluate"), lambda *_: Needs([])),
     "segment": Layout.segment,
     "sft": Layout.sft,
+    "critique": Layout.critique,
     "train_judge": Layout.train_judge,
     "search": Layout.search,
     "select": Layout.select,

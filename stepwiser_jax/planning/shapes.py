@@ -24,6 +24,8 @@ class Shapes(NamedTuple):
     """If the run's own devices serve it."""
     guide: Architecture | None = None
     """Of `reuse.trained_judge`."""
+    critic: Architecture | None = None
+    """Of `critique.teacher`, if the run's own devices serve it."""
 
 
 def architectures(config: Config) -> Shapes:
@@ -31,12 +33,13 @@ def architectures(config: Config) -> Shapes:
         return _shape(find_model(source, "judge")) if source else None
 
     policy, teacher = _shape(config.starting_model()), config.segment.teacher
-    judge = named(config.reuse.judge) or policy
+    judge, critic = named(config.reuse.judge) or policy, config.critique.teacher
     return Shapes(
         policy,
         judge.with_classes(config.judge.classes) if config.judge.kind == "classifier" else judge,
         named(teacher.model) if teacher and not teacher.url and config.computes("segment") else None,
         named(config.reuse.trained_judge),
+        named(critic.model) if critic and not critic.url and config.computes("critique") else None,
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from etils import epath
 
 from stepwiser_jax.store.files import Row
-from stepwiser_jax.store.folders import Folder
+from stepwiser_jax.store.folders import STORES, Folder
 from stepwiser_jax.store.runs import locate, read_run
 
 
@@ -26,7 +26,9 @@ class Run:
             stage: Folder.open(locate(run_dir, record, place)) for stage, place in record["stages"].items()
         }
         return cls(
-            name, record, {stage: folder for stage, folder in opened.items() if folder and stage != "samples"}
+            name,
+            record,
+            {stage: folder for stage, folder in opened.items() if folder and stage not in STORES},
         )
 
     @cached_property

@@ -83,6 +83,13 @@ def _label(s: Mapping[str, Any]) -> str:
     return f"{s['train']['examples']:,} training examples{agreement}"
 
 
+def _critique(s: Mapping[str, Any]) -> str:
+    return (
+        f"{s['critiques']:,} critiques in {s['reply_tokens']:,} tokens; {s['agreement']:.1f}% agree with the labels; "
+        f"tuned on {s['training']['examples']:,}"
+    )
+
+
 def _train_judge(s: Mapping[str, Any]) -> str:
     collapse = f"; collapsed: {s['collapse']}" if s["collapse"] else ""
     return (
@@ -122,6 +129,7 @@ HEADLINES: dict[str, Callable[[Mapping[str, Any]], str]] = {
     "sft": _sft,
     "annotate": "pass rate {pass_rate:.1f}%; {chunks:,} chunks from {generated_tokens:,} tokens".format_map,
     "label": _label,
+    "critique": _critique,
     "train_judge": _train_judge,
     "evaluate": _evaluate,
     "search": _search,

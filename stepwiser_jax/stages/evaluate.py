@@ -85,7 +85,10 @@ def _seen(config: EvaluateConfig, items: Sequence[Item], trained_on: Iterable[st
 
 def inputs(flow: "Workflow") -> "Inputs":
     c, trained, training = flow.config, flow.folder("train_judge"), flow.inputs["train_judge"]
-    sources = [training.model, *([flow.policy.model] if c.policy_source else [])]
+    sources = [
+        *([flow.untrained_judge] if c.reuse.judge else []),
+        *([flow.policy.model] if c.policy_source else []),
+    ]
     others = [each.folder for each in sources if isinstance(each, Trained) and each.folder.finished]
     borrowed = [each for other in others for each in lineage(other) if each.stage in ("segment", "label")]
     return Inputs(

@@ -7,10 +7,10 @@ from etils import epath
 
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.store.files import writing
-from stepwiser_jax.store.folders import CHECKPOINTS, Folder, file_sizes
+from stepwiser_jax.store.folders import CHECKPOINTS, STORES, Folder, file_sizes
 from stepwiser_jax.store.runs import read_run
 
-_BORROWABLE = ("segment", "samples", "annotate", *CHECKPOINTS)
+_BORROWABLE = ("segment", "annotate", *STORES, *CHECKPOINTS)
 """They hold rollouts or checkpoints, which another run may borrow."""
 
 

@@ -24,8 +24,16 @@ from stepwiser_jax.store.inputs import ANY, as_record, differences, with_any
 from stepwiser_jax.store.upgrade import Present, lost_files, samples_record, upgrade_stage
 
 VISIBLE_SECONDS = 120
-CHECKPOINTS = {"sft": "latest", "train_judge": "best", "select": "latest", "train_policy": "latest"}
+CHECKPOINTS = {
+    "sft": "latest",
+    "critique": "latest",
+    "train_judge": "best",
+    "select": "latest",
+    "train_policy": "latest",
+}
 """Where each stage that trains leaves its model."""
+STORES = {"samples": "annotate", "critiques": "critique"}
+"""Folders of costly replies, and the stage that fills each. They are never finished, and serve many of its folders."""
 JUDGE_CARD = "judge.json"
 
 T = TypeVar("T")
@@ -46,7 +54,8 @@ class Folder:
     def open(cls, path: epath.Path, present: Present | None = None) -> "Folder | None":
         """None if no stage has started there."""
         # A judge's folder may have been copied out of its run.
-        stage = "train_judge" if (path / JUDGE_CARD).exists() else path.parent.name
+        copied = path.parent.name not in CHECKPOINTS and (path / JUDGE_CARD).exists()
+        stage = "train_judge" if copied else path.parent.name
         if (path / "stage.json").exists():
             return cls(path, upgrade_stage(path, stage, read_record(path / "stage.json"), present), stage)
         return cls(path, record) if stage == "samples" and (record := samples_record(path, present)) else None

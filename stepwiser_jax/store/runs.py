@@ -103,7 +103,8 @@ def find_trained(source: str, usual: str) -> Folder | None:
 def lineage(folder: Folder) -> Iterator[Folder]:
     """The folders of its own run that made its training data, in order, and then itself."""
     names = [folder.inputs.get(key) for key in ("segment", "annotate", "label")]
-    policy = folder.inputs.get("policy", {}).get("model")
+    policy, start = folder.inputs.get("policy", {}).get("model"), folder.inputs.get("model")
+    names = [start, *names] if str(start).startswith("critique/") else names
     name = next((each for each in (*names, policy) if isinstance(each, str)), None)
     if name and (parent := Folder.open(folder.path.parent.parent / name)) and parent.finished:
         yield from lineage(parent)

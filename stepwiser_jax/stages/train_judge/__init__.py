@@ -11,7 +11,7 @@ from stepwiser_jax.judging.loading import Card, make_judge
 from stepwiser_jax.judging.trainable import JudgeConfig, TrainableJudge
 from stepwiser_jax.method.prompts import Prompts
 from stepwiser_jax.model.checkpoints import load_notes
-from stepwiser_jax.model.handles import Handle, Trained, find_model
+from stepwiser_jax.model.handles import Handle, Trained
 from stepwiser_jax.model.model import Model
 from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
@@ -39,8 +39,7 @@ _SHOWN = 256
 
 def inputs(flow: "Workflow") -> "Inputs":
     c = flow.config
-    other = c.reuse.judge and find_model(c.reuse.judge, "judge")
-    model = other or (c.model.handle(c.seed) if c.task.steps else flow.policy.model)
+    model = Trained(flow.folder("critique")) if c.critique.on else flow.untrained_judge
     prompt = c.judge.template(c.prompts)
     # Version 1 showed a chat its earlier negative labels, and let rejection sampling lose the balance.
     past_errors = c.label.flip or not (c.label.stop_at_negative or c.label.gold)

@@ -1,0 +1,108 @@
+"""The `critique` stage, with scripted models and a teacher on loopback."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from stepwiser_jax.stages import critique
+from stepwiser_jax.tasks.chains import Chains
+from tests.processes import folder, rows, summary
+from tests.scripted_models import CONFIG, tokenizer
+from tests.server import completion, serving
+
+RUN = Path("run")
+PROMPT = "prompts.judge=?{{ problem }}|{% for each in previous %}{{ each }}|{% endfor %}{{ chunk }}"
+
+
+def is_right(prompt):
+    problem, *steps = prompt[1:].split("|")
+    return Chains({}, {}, 0).first_error(problem, steps) < 0
+
+
+def teacher(prompt):
+    """It finds the true verdict, after thinking the opposite."""
+    said, other = ("Positive", "Negative")[:: 1 if prompt[0] != "?" or is_right(prompt) else -1]
+    return completion(f"<think>\\boxed{{{other}}}</think>Ok $\\boxed{{\\text{{{said}}}}}$. Anything else?")
+
+
+@pytest.fixture
+def run(command, scripted):
+    def run(url, *words, status=0):
+        served = [
+            "critique.teacher.model=big",
+            f"critique.teacher.url={url}",
+            "critique.teacher.concurrency=2",
+        ]
+        stages = "segment,sft,annotate,label,critique,train_judge"
+        ended, _, err = command(
+            "--config", CONFIG, PROMPT, "annotate.problems=30", *served, *words, "--stages", stages
+        )
+        assert ended == status, err
+        return err
+
+    return run
+
+
+def test_critiques_that_agree_with_the_labels_are_balanced_and_start_the_judge(run, command, monkeypatch):
+    taught, tune = [], critique.tune
+    monkeypatch.setattr(critique, "tune", lambda *given: taught.extend(given[4]) or tune(*given))
+    with serving(teacher) as (url, seen):
+        run(url)
+    solutions, examples = rows(RUN, "label", "solutions-train-*"), rows(RUN, "label", "examples-train")
+    prompts = [
+        "|".join(
+            [
+                f"?{solutions[each['solution']]['problem']}",
+                *solutions[each["solution"]]["chunks"][: each["step"] + 1],
+            ]
+        )
+        for each in examples
+    ]
+    assert sorted(each["messages"][0]["content"] for each in seen[1:]) == sorted(prompts)  # And so no label.
+    agreed = [
+        each["label"]
+        for each, prompt in zip(examples, prompts, strict=True)
+        if each["label"] == is_right(prompt)
+    ]
+    figures = summary(RUN)["critique"]
+    assert figures["agreement"] == pytest.approx(100 * len(agreed) / len(examples), abs=1e-3)
+    assert (figures["prompt_tokens"], figures["reply_tokens"]) == (7 * len(examples), 3 * len(examples))
+    assert len(taught) == 2 * min(agreed.count(True), agreed.count(False)) < len(agreed) < len(examples)
+    for example in taught:
+        prompt = re.sub(r"<\|\w+\|>", "", tokenizer().decode(example.prompt))
+        assert (
+            tokenizer().decode(example.response)
+            == f"Ok \\boxed{{{'Positive' if is_right(prompt) else 'Negative'}}}"
+        )
+
+    tuned = folder(RUN, "critique")
+    assert f"critique/{tuned.name}" in (folder(RUN, "train_judge") / "stage.json").read_text()
+    Path("rows.jsonl").write_text('{"problem": "1+1", "steps": ["1+1=2"]}')
+    status, _, err = command("judge", "--judge", "run/critique", "rows.jsonl")
+    assert (status, str(tuned) in err) == (0, True)
+
+
+def test_no_critique_is_asked_for_twice(run, monkeypatch):
+    monkeypatch.setattr(critique, "_SHARD", 8)
+    with serving(lambda prompt: teacher(prompt) if len(seen) < 19 else (401, "no")) as (url, seen):
+        run(url, status=2)
+    with serving(teacher) as (url, seen):
+        run(url, "critique.examples=32")
+        assert len(seen) == 1 + 16
+        assert "critique: working" in run(url, "critique.examples=32", "critique.learning_rate=1")
+        run(url, "critique.examples=40")
+        assert len(seen) == 1 + 16 + 1 + 8
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [
+        (completion("\\boxed{Positive}"), "no critiques of both classes"),
+        (completion("Long. " * 20 + "\\boxed{Negative}"), "'too_long'"),
+        (completion("So \\boxed{Negative}", "length"), "no whole reply"),
+    ],
+)
+def test_a_teacher_that_is_of_no_use_is_named(run, reply, message):
+    with serving(lambda _: reply) as (url, _):
+        assert message in run(url, status=2)
