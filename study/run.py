@@ -36,6 +36,8 @@ from stepwiser_jax.stages.evaluate import load_items
 from stepwiser_jax.store.folders import Folder
 
 Figures = dict[str, Any]
+_GUIDES = ("ratio", "gold_classifier")
+"""The second is a control, so its judge is named by its folder."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ class Seed:
         _, stage, words = USES[name]
         # On problems as long as those trained on.
         shared = ("reuse.policy={start}", "reuse.trained_judge={ratio}", "task.options.longer=0")
-        places = {other: self.home(other) for other in ("start", *ROWS)}
+        places = {"start": self.home("start")} | {row: self._stage(row, "train_judge") for row in _GUIDES}
         config = self.config(name, stage, *(word.format(**places) for word in (*shared, *words)))
         return pipeline.run(config)[stage].summary
 
@@ -92,7 +94,7 @@ class Seed:
             devices,
         )
         trained, head = (
-            load_judge(find_judge(str(self.home(name))), devices) for name in ("ratio", "gold_classifier")
+            load_judge(find_judge(str(self._stage(name, "train_judge"))), devices) for name in _GUIDES
         )
         usual = [item for item in items if item.subset == "test"]
         return {

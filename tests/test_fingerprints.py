@@ -42,6 +42,7 @@ BASES = {
     "rejection": "train_judge.rejection_sampling=true",
     "sampled": "evaluate.temperature=1 search.methods=[majority,best_of_n,weighted_vote,beam] search.sizes=[4] "
     "search.branches=2 select.test.temperature=1 train_policy.test.temperature=1",
+    "longer": "train_judge.batch=20 train_judge.validation_examples=30",
     "lora": " ".join(f"{stage}.lora.rank=2" for stage in ("sft", "train_judge", "select", "train_policy")),
     "file": "task.chains=null task.data=problems.jsonl task.custom=own.py:Own",
     "generated": "task.chains=null task.custom=own.py:Own",
@@ -103,7 +104,7 @@ CHANGES = {
         ),
         under(
             "train_judge",
-            "min_prompt_tokens=14 max_prompt_tokens=24 validation_temperature=1 validation_examples=4",
+            "max_prompt_tokens=24 validation_temperature=1 validation_examples=4",
         ),
         under("evaluate", "data=items.jsonl items=3 temperature=1"),
         under(
@@ -158,6 +159,7 @@ CHANGES = {
         "evaluate.votes=3 search.sizes=[3] search.branches=3 search.path_score=count",
         under("select.test train_policy.test", "responses=3"),
     ],
+    "longer": ["train_judge.min_prompt_tokens=15"],
     "lora": [under("sft train_judge select train_policy", "lora.alpha=1")],
     "file": [
         under("task", "data=fewer.jsonl custom=own.py:Lenient exclude=[few.jsonl] tests.more=few.jsonl"),

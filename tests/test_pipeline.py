@@ -17,7 +17,8 @@ from stepwiser_jax.main import main
 from stepwiser_jax.model.checkpoints import load_model
 from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.settings import load_settings
-from stepwiser_jax.stages import annotate, segment
+from stepwiser_jax.stages import segment
+from stepwiser_jax.stages.annotate import annotator
 from stepwiser_jax.store.folders import Folder
 from stepwiser_jax.tasks.chains import Chains
 from stepwiser_jax.training.trainer import Trainer
@@ -170,7 +171,7 @@ def test_annotation_can_stop_at_the_training_budget(run, run_dir, requests):
 
 def test_hosts_never_draw_the_same_problems_at_once(run, monkeypatch):
     waves, make = [], Folder.make
-    monkeypatch.setattr(annotate, "hosts", SimpleNamespace(**vars(hosts) | {"count": lambda: 8}))
+    monkeypatch.setattr(annotator, "hosts", SimpleNamespace(**vars(hosts) | {"count": lambda: 8}))
     monkeypatch.setattr(
         Folder, "make", lambda self, names, work: waves.append(names) or make(self, names, work)
     )

@@ -12,7 +12,7 @@ from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.mesh import MeshConfig, make_mesh
 from stepwiser_jax.runtime.process import tune_process
 from stepwiser_jax.runtime.progress import log
-from stepwiser_jax.stages.annotate import SPLITS
+from stepwiser_jax.stages.annotate.results import SPLITS
 from stepwiser_jax.store.files import Row
 from stepwiser_jax.store.runs import absolute, borrow, find_trained, is_run, whole
 

@@ -22,7 +22,7 @@ from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.settings import Settings
 from stepwiser_jax.sampling.devices import Devices
 from stepwiser_jax.stages import Hashed
-from stepwiser_jax.stages.annotate import SPLITS, q_of
+from stepwiser_jax.stages.annotate.results import SPLITS, q_of
 from stepwiser_jax.store.files import Row
 from stepwiser_jax.store.folders import Folder
 from stepwiser_jax.tasks.rated import RatedSteps

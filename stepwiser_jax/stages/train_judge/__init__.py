@@ -17,7 +17,7 @@ from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.sampling.devices import Devices
-from stepwiser_jax.stages.annotate import SPLITS
+from stepwiser_jax.stages.annotate.results import SPLITS
 from stepwiser_jax.stages.train_judge.cases import Cases, Steps, step_accuracy
 from stepwiser_jax.stages.train_judge.objectives import (
     FineTuning,
