@@ -174,15 +174,17 @@ def open_task(config: Config) -> Iterator[Task]:
             return known
         if not (config.evaluate.data and (config.task.data or config.task.steps)):
             return "[]"
-        try:
-            return json.dumps(sorted(read_problem_texts(config.evaluate.data)))
-        except UserError as error:
-            if "evaluate" in config.stages:
-                raise
-            log.warning(f"the problems of evaluate.data are not kept out of this run's training: {error}")
-            return "[]"
+        return json.dumps(sorted(read_problem_texts(config.evaluate.data)))
 
-    pin = pinned("benchmark problems", benchmark)
+    try:
+        pin = pinned("benchmark problems", benchmark)
+    except UserError as error:
+        if "evaluate" in config.stages:
+            raise
+        pin = "[]"
+        log.warning(
+            f"any stage that uses a problem of evaluate.data will run again once that can be read: {error}"
+        )
     # Format 1 pinned ids and kept only copies out. Such a run keeps the problems that its stages rest on.
     exact = not pin.startswith("[")
     problems = ProblemSet(ids=pin.split()) if exact else ProblemSet(json.loads(pin))

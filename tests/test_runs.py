@@ -407,3 +407,16 @@ def test_stopping_early_keeps_the_same_shards_whatever_more_hosts_had_committed(
     assert len(rows(RUN, "annotate")) > len(kept)
     run(*words)
     assert rows(RUN, "annotate") == kept
+
+
+def test_a_benchmark_that_could_not_be_read_at_first_is_still_kept_out_of_training(run):
+    problems = [
+        {"problem": f"{n % 7}+{n // 7 + 1}*1", "answer": 1, "solution": "So \\boxed{1}"} for n in range(42)
+    ]
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, problems)))
+    words = ["task.chains=null", "task.data=rows.jsonl", "evaluate.data=items.jsonl", "--stages", "segment"]
+    run(*words)
+    taught = rows(RUN, "segment")[0]["problem"]
+    Path("items.jsonl").write_text(json.dumps({"problem": taught, "steps": ["1"], "label": 0}))
+    run(*words)
+    assert taught not in {row["problem"] for row in rows(RUN, "segment")}
