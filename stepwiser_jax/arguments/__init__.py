@@ -1,0 +1,129 @@
+"""The table of commands. Nothing slow is imported in this package, so that --help answers at once."""
+
+import argparse
+from argparse import ArgumentParser
+from collections.abc import Callable
+from typing import NamedTuple
+
+from stepwiser_jax.arguments import commands
+from stepwiser_jax.arguments.shared import add_config
+
+
+class Command(NamedTuple):
+    module: str
+    """In `commands`. Its function has the command's name, and takes the arguments."""
+    purpose: str
+    example: str
+    add_arguments: Callable[[ArgumentParser], None]
+
+
+def parser_of(name: str) -> ArgumentParser:
+    command = COMMANDS[name]
+    others = "".join(f"  {other:<10}{each.purpose}\n" for other, each in COMMANDS.items() if other != "run")
+    parser = ArgumentParser(
+        prog="stepwiser" if name == "run" else f"stepwiser {name}",
+        description=command.purpose,
+        epilog=(f"commands, each with its own --help:\n{others}\n" if name == "run" else "")
+        + "examples:\n"
+        + "".join(f"  stepwiser {line}\n" for line in command.example.splitlines()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    command.add_arguments(parser)
+    return parser
+
+
+COMMANDS = {
+    "run": Command(
+        "run",
+        "Train and use step-level judges. Runs a config's stages in order, resuming finished work.",
+        "--config demo\n--config demo --stages label,train_judge label.rule=abs_q\n"
+        "judge --judge runs/demo solutions.jsonl",
+        commands.run,
+    ),
+    "status": Command(
+        "run",
+        "Say what a config's run would do, and why.",
+        "status --config demo label.rule=abs_q",
+        commands.status,
+    ),
+    "clean": Command(
+        "clean",
+        "List or remove the folders that a run's latest config doesn't use.",
+        "clean runs/demo\nclean runs/demo train_judge --yes",
+        commands.clean,
+    ),
+    "label": Command(
+        "label",
+        "Label each step of your solutions by Monte Carlo rollouts, and print JSON Lines.",
+        "label --policy HuggingFaceTB/SmolLM2-1.7B-Instruct --rollouts 4 solutions.jsonl",
+        commands.label,
+    ),
+    "judge": Command(
+        "judge",
+        "Judge every step of each solution, and print JSON Lines.",
+        "judge --judge runs/demo solutions.jsonl",
+        commands.judge,
+    ),
+    "evaluate": Command(
+        "judge",
+        "Score a judge, or its predictions, by ProcessBench's metric.",
+        "evaluate --data processbench/ --judge runs/demo",
+        commands.evaluate,
+    ),
+    "compare": Command(
+        "judge",
+        "Give two judges' difference in F1, with its paired interval.",
+        "compare runs/first runs/second",
+        commands.compare,
+    ),
+    "solve": Command(
+        "solve",
+        "Solve problems with a judge's guidance, and watch the search.",
+        "solve --judge runs/demo '3+4*2'",
+        commands.solve,
+    ),
+    "select": Command(
+        "select",
+        "Rank or filter your solutions by a judge's scores.",
+        "select --judge runs/demo solutions.jsonl --top 1 --chat",
+        commands.select,
+    ),
+    "export": Command(
+        "export",
+        "Write a judge or a policy as a Hugging Face folder, or a run's labels.",
+        "export runs/demo my-judge\nexport runs/demo my-labels --labels",
+        commands.export,
+    ),
+    "report": Command(
+        "report",
+        "Write a run's report as one HTML file, or compare runs.",
+        "report runs/demo\nreport runs/demo runs/abs_q",
+        commands.report,
+    ),
+    "configs": Command(
+        "run",
+        "List the packaged configs, or print one resolved.",
+        "configs\nconfigs qwen2.5_7b label.rule=abs_q",
+        commands.configs,
+    ),
+    "data": Command(
+        "data",
+        "Show how a problem file is read, and what is dropped.",
+        "data problems.csv\ndata problems.csv --field problem=Task --dropped",
+        commands.data,
+    ),
+    "grade": Command("data", "Check each response's final answer.", "grade responses.jsonl", commands.grade),
+    "plan": Command(
+        "run",
+        "Compile a config for an absent TPU slice: will it fit, and at what cost?",
+        "plan --config qwen2.5_7b --topology v5e-64",
+        commands.plan,
+    ),
+    "check": Command(
+        "run",
+        "Try the devices, storage, data and model that a config needs.",
+        "check --config qwen2.5_7b run_dir=gs://bucket/run",
+        add_config,
+    ),
+}

@@ -1,0 +1,93 @@
+"""The options that several commands take, and the types of their values."""
+
+import argparse
+import math
+from argparse import ArgumentParser
+
+JUDGE = "a run directory, an export or other model folder, or a Hub id"
+
+
+def add_fields(parser: ArgumentParser, *names: str) -> None:
+    def field(text: str) -> tuple[str, str]:
+        ours, _, theirs = text.partition("=")
+        if ours not in names or not theirs:
+            raise argparse.ArgumentTypeError(
+                f"must look like {' or '.join(f'{name}=NAME' for name in names)}"
+            )
+        return ours, theirs
+
+    about = f"the file's own name for {', '.join(names)}; can be repeated"
+    parser.add_argument(
+        "--field",
+        dest="fields",
+        type=field,
+        action="append",
+        default=[],
+        metavar=f"{names[0]}=NAME",
+        help=about,
+    )
+
+
+def add_config(parser: ArgumentParser) -> None:
+    parser.add_argument("--config", required=True, help="a YAML file, or a packaged config such as demo")
+    parser.add_argument(
+        "overrides", nargs="*", default=[], metavar="key.sub=value", help="changes to the config"
+    )
+
+
+def add_task(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--task",
+        metavar="FILE.py:NAME",
+        help="the task that checks answers; by default the run's, or else maths",
+    )
+
+
+def add_json(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", dest="as_json", action="store_true", help="print one JSON object")
+
+
+def add_threshold(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--threshold", type=chance, help="a step that scores under it is wrong, whatever the judge's verdict"
+    )
+
+
+def add_judge_options(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("how the judge is prompted")
+    group.add_argument("--temperature", type=temperature, default=0.0, help="0, greedy, by default")
+    group.add_argument("--seed", type=int, default=0, help="for a temperature above 0")
+    group.add_argument(
+        "--votes", type=count, default=1, help="judge each step this often, and take the majority"
+    )
+    group.add_argument("--template", help="your own prompt: a .jinja file, or its text")
+    group.add_argument(
+        "--force-verdict",
+        action="store_true",
+        help="open the verdict's box in every reply, and not only where there is none",
+    )
+    group.add_argument("--max-tokens", type=count, help="of one reply")
+
+
+def number(text: str) -> float:
+    if not math.isfinite(float(text)):
+        raise argparse.ArgumentTypeError("must be finite")
+    return float(text)
+
+
+def temperature(text: str) -> float:
+    if number(text) < 0:
+        raise argparse.ArgumentTypeError("must be 0 or more")
+    return float(text)
+
+
+def chance(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise argparse.ArgumentTypeError("must be from 0 to 1")
+    return float(text)
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return int(text)
