@@ -7,9 +7,10 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from stepwiser_jax.data.solutions import Solution
-from stepwiser_jax.judging.interface import Decoding
+from stepwiser_jax.judging.interface import Decoding, StepJudge
 from stepwiser_jax.judging.judge import SHARD, judge_solutions
 from stepwiser_jax.judging.loading import find_judge, judge_identity, load_judge
+from stepwiser_jax.model.handles import Handle
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import fingerprint
 from stepwiser_jax.runtime.process import tune_process
@@ -19,6 +20,17 @@ from stepwiser_jax.store.folders import Folder, scratch_folder
 
 _CODE = 1
 """Raise it when a judge's replies change, so that no command resumes from older ones."""
+
+
+def open_judge(source: str, decoding: Decoding, **changes: Any) -> tuple[Handle, StepJudge]:
+    """The judge that a command's shared options name."""
+    tune_process()
+    judge = load_judge(handle := find_judge(source), **changes)
+    if decoding.votes > 1 and not (judge.samples and decoding.temperature):
+        raise UserError(
+            "--votes would all be the same: they need a generative judge, at a temperature above 0"
+        )
+    return handle, judge
 
 
 @contextmanager
@@ -34,13 +46,8 @@ def judge_rows(
     **changes: Any,
 ) -> Iterator[Iterator[Row]]:
     """With `resume`, each shard is stored until the caller has written its results."""
-    tune_process()
-    handle, decoding = find_judge(source), Decoding(seed, temperature, votes)
-    judge = load_judge(handle, **changes)
-    if votes > 1 and not (judge.samples and temperature):
-        raise UserError(
-            "--votes would all be the same: they need a generative judge, at a temperature above 0"
-        )
+    decoding = Decoding(seed, temperature, votes)
+    handle, judge = open_judge(source, decoding, **changes)
     folder = None
     if resume:
         asked = [

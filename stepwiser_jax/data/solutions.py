@@ -87,7 +87,9 @@ def read_solutions(
     A file that lacks what the caller `needs`, or has it in a form that can't be read, is refused. A caller
     that needs no problem judges nothing, so its responses are not cut into steps.
     """
-    return (solution for _, _, solutions in _read(source, renames or {}, needs) for solution in solutions)
+    return (
+        solution for _, _, solutions in read_by_row(source, renames or {}, needs) for solution in solutions
+    )
 
 
 def read_items(source: str, renames: Renames | None = None) -> list[Item]:
@@ -97,7 +99,7 @@ def read_items(source: str, renames: Renames | None = None) -> list[Item]:
     """
     items: dict[str, Item] = {}
     rows: Counter[str] = Counter()
-    for name, record, (solution, *others) in _read(source, renames or {}, ("problem",)):
+    for name, record, (solution, *others) in read_by_row(source, renames or {}, ("problem",)):
         if solution.fault or others:
             raise record.error(f"is no item of a benchmark: {solution.fault or 'it has several responses'}")
         metric, (wrong, correct) = metric_of(record), read_labels(record, len(solution.steps))
@@ -131,7 +133,8 @@ def _plain(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold().rstrip(".")
 
 
-def _read(source: str, renames: Renames, needs: Needs) -> Iterator[tuple[str, Record, list[Solution]]]:
+def read_by_row(source: str, renames: Renames, needs: Needs) -> Iterator[tuple[str, Record, list[Solution]]]:
+    """Each row, between its file's name and its solutions."""
     rows: Iterator[tuple[str, Record]] = (
         (name, with_usual_names(row, renames)) for name, row in read_named(source, renames)
     )
@@ -145,28 +148,35 @@ def _read(source: str, renames: Renames, needs: Needs) -> Iterator[tuple[str, Re
     gold = False  # Once a row has a response beside its `solution`, a row without one has lost it.
     for index, (name, row) in enumerate(rows):
         gold = gold or ("solution" in row.fields and row.has(RESPONSE))
-        flat = flatten(row)
-        problem = _unless_needed(problem_text, flat, "problem" in needs and flat.has(PROBLEM)) or ""
-        answer, responses = _answer(flat, renames, needs), read_responses(row, flat, renames, gold)
-        solutions = []
-        for at, response in enumerate(responses):
-            key = f"{row.id(index)}/{at}" if len(responses) > 1 else row.id(index)
-            steps = response.steps or (split_steps(response.text) if "problem" in needs else [response.text])
-            fault = _fault(problem, steps, response, flat)
-            own_id = {"id": key} if len(responses) > 1 else {}
-            solutions.append(
-                Solution(
-                    key,
-                    problem,
-                    [] if fault else steps,
-                    text=response.text,
-                    answer=answer,
-                    truncated=response.truncated,
-                    fields={**row.fields, **response.fields, **own_id},
-                    fault=fault,
-                )
+        yield name, row, solutions_in(row, index, renames, needs, gold)
+
+
+def solutions_in(
+    row: Record, index: int, renames: Renames, needs: Needs = ("problem",), gold: bool = False
+) -> list[Solution]:
+    """One for each response of the row at `index`. With `gold`, its `solution` is known not to be one."""
+    flat = flatten(row)
+    problem = _unless_needed(problem_text, flat, "problem" in needs and flat.has(PROBLEM)) or ""
+    answer, responses = _answer(flat, renames, needs), read_responses(row, flat, renames, gold)
+    solutions = []
+    for at, response in enumerate(responses):
+        key = f"{row.id(index)}/{at}" if len(responses) > 1 else row.id(index)
+        steps = response.steps or (split_steps(response.text) if "problem" in needs else [response.text])
+        fault = _fault(problem, steps, response, flat)
+        own_id = {"id": key} if len(responses) > 1 else {}
+        solutions.append(
+            Solution(
+                key,
+                problem,
+                [] if fault else steps,
+                text=response.text,
+                answer=answer,
+                truncated=response.truncated,
+                fields={**row.fields, **response.fields, **own_id},
+                fault=fault,
             )
-        yield name, row, solutions
+        )
+    return solutions
 
 
 def _fault(problem: str, steps: list[str], response: Response, flat: Record) -> Fault | None:
