@@ -45,6 +45,7 @@ train_judge:
   learning_rate: 1e-6
   clip_low: 0.2
   clip_high: 0.28
+  teach_verdicts: false  # Plain GRPO, as in the paper.
   max_prompt_tokens: 3096
   length: 6656  # The longest prompt and reply, rounded up to the attention kernel's block.
 

@@ -9,3 +9,5 @@ critique:
   learning_rate: 1e-5
   batch: 32
   length: 8192
+
+train_judge: {teach_verdicts: true}

@@ -47,6 +47,7 @@ train_judge:
   remat: false
   validate_every: 6
   validation_examples: 48
+  allow_constant: true  # 12 steps teach little. Remove this when you train in earnest.
 
 evaluate:
   data: hf:Qwen/ProcessBench/gsm8k.json

@@ -1,7 +1,7 @@
 """The root config."""
 
 from types import ModuleType
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -34,7 +34,7 @@ from stepwiser_jax.stages.search import SearchConfig
 from stepwiser_jax.stages.segment.teacher import SegmentConfig
 from stepwiser_jax.stages.select import SelectConfig
 from stepwiser_jax.stages.sft import SftConfig
-from stepwiser_jax.stages.train_judge.objectives import TrainJudgeConfig
+from stepwiser_jax.stages.train_judge.settings import TrainJudgeConfig
 from stepwiser_jax.stages.train_policy import TrainPolicyConfig
 
 STAGES: dict[str, ModuleType] = {
@@ -182,6 +182,17 @@ class Config(Settings):
         return (
             stage in self.stages and self.has(stage) and not (stage == "annotate" and self.reuse.annotations)
         )
+
+    @pydantic.field_validator("train_judge", mode="wrap")
+    @classmethod
+    def _defaults_follow_the_judge(
+        cls, given: Any, build: pydantic.ValidatorFunctionWrapHandler, others: pydantic.ValidationInfo
+    ) -> TrainJudgeConfig:
+        given = given.model_dump(exclude_unset=True) if isinstance(given, Settings) else given
+        if not isinstance(given, dict):
+            return build(given)
+        asked: TrainJudgeConfig = build(given | {"mini_batch": 1})  # It divides any batch.
+        return build(asked.defaults_for(others.data.get("judge", JudgeConfig())) | given)
 
     @pydantic.model_validator(mode="after")
     def _sections_agree(self) -> Self:

@@ -23,7 +23,15 @@ annotate: {problems: 256, validation_problems: 64, max_tokens: 160}
 label:
   stop_at_negative: false
 
-train_judge: {steps: 100, max_prompt_tokens: 152, length: 192, micro_batch: 3, validate_every: 50, checkpoint_minutes: 1}
+train_judge:
+  steps: 100
+  max_prompt_tokens: 152
+  length: 192
+  micro_batch: 3
+  validate_every: 50
+  checkpoint_minutes: 1
+  teach_verdicts: false  # The rows are the paper's,
+  allow_constant: true  # and those that fail are scored too.
 
 evaluate: {items: null}
 

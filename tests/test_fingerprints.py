@@ -104,7 +104,7 @@ CHANGES = {
         ),
         under(
             "train_judge",
-            "max_prompt_tokens=24 validation_temperature=1 validation_examples=4",
+            "max_prompt_tokens=24 validation_temperature=1 validation_examples=4 allow_constant=true",
         ),
         under("evaluate", "data=items.jsonl items=3 temperature=1"),
         under(
@@ -154,12 +154,12 @@ CHANGES = {
     ],
     "discriminative": ["prompts.discriminative=D.{{problem}}"],
     "no_analysis": ["prompts.verdict_only=!{{problem}}{{chunk}} judge.max_tokens=3"],
-    "rejection": ["train_judge.clip_high=0.5 train_judge.temperature=0.5"],
+    "rejection": ["train_judge.clip_high=0.5 train_judge.temperature=0.5 train_judge.teach_verdicts=false"],
     "sampled": [
         "evaluate.votes=3 search.sizes=[3] search.branches=3 search.path_score=count",
         under("select.test train_policy.test", "responses=3"),
     ],
-    "longer": ["train_judge.min_prompt_tokens=15"],
+    "longer": ["train_judge.min_prompt_tokens=15 train_judge.teach_verdicts=false"],
     "lora": [under("sft train_judge select train_policy", "lora.alpha=1")],
     "file": [
         under("task", "data=fewer.jsonl custom=own.py:Lenient exclude=[few.jsonl] tests.more=few.jsonl"),

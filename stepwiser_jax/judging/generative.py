@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from stepwiser_jax.judging.interface import Decoding, Key, Query, Reply
 from stepwiser_jax.judging.stepwise import StepQueue
 from stepwiser_jax.judging.trainable import CLOSING_TOKENS, JudgeConfig, TokenReply, may_fit
@@ -56,6 +58,23 @@ class GenerativeJudge:
 
         list(self._stream(prompts, seed, temperature, keep, scores))
         return [replies[key] for key in prompts]
+
+    def lesson(self, reply: TokenReply, verdict: bool, advantage: float) -> Example:
+        """The reply's own analysis, ended with another `verdict`, whose tokens alone have the `advantage`."""
+        drawn, tokenizer = reply.example, self.sampler.tokenizer
+        logprobs = np.broadcast_to(drawn.sampled_logprobs, len(drawn.response)).tolist()
+        ending = [*tokenizer.encode(VERDICTS[verdict])[len(self._box) :], tokenizer.end_id]
+        if self.config.force_verdict:
+            kept, taught = list(drawn.response[:-1]), ending[:1]
+        else:
+            kept, added = self._lead(Rollout((), list(drawn.response), logprobs, "end"), forced=False)
+            taught = added + ending
+        return replace(
+            drawn,
+            response=kept + taught,
+            sampled_logprobs=logprobs[: len(kept)] + [math.nan] * len(taught),
+            advantage=[0.0] * len(kept) + [advantage] * len(taught),
+        )
 
     def _prompts(self, query: Query) -> list[tuple[int, ...]]:
         texts = (judge_prompt(self.template, query.problem, query.steps[: at + 1]) for at in query.wanted)

@@ -78,6 +78,10 @@ def upgrade_stage(path: epath.Path, stage: str, record: Record, present: Present
         "timed_out" in summary.get(kind, ()) for kind in ("responses", "rollouts")
     ):
         inputs["checker"]["check_seconds"] = _behind_samples(path.parent.parent, old, present).get("seconds")
+    if stage == "train_judge":
+        inputs[stage]["teach_verdicts"] = ANY
+        if inputs["judge"]["kind"] == "generative" and not inputs[stage]["rejection_sampling"]:
+            note = "it began without train_judge.teach_verdicts; --redo train_judge follows that key"
     if stage == "search" and summary:  # Only a count differs, which an unfinished one would mix with today's.
         inputs["code"] = 4
         note = f"it has no baselines, its tokens leave out the judge's prompts, and it is {note}"

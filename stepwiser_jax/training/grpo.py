@@ -107,7 +107,7 @@ def grpo_step(
         groups=len(groups),
         reward=float(rewards.mean(axis=1).sum()),
         no_signal=sum(not any(np.any(example.advantage) for example in group) for group in groups),
-        surprise=-float(sum(np.sum(example.sampled_logprobs) for group in groups for example in group)),
+        surprise=-float(sum(np.nansum(example.sampled_logprobs) for group in groups for example in group)),
         computed=computed,
         trained=trained,
     )

@@ -68,7 +68,9 @@ class GrpoLoss(Loss):
         values = {
             "loss": -batch.advantages * clipped,
             "clipped": (clipped != ratio) & (batch.advantages != 0),
-            "sampler_gap": jnp.abs(old - batch.sampled_logprobs),
+            "sampler_gap": jnp.where(
+                jnp.isnan(batch.sampled_logprobs), 0, jnp.abs(old - batch.sampled_logprobs)
+            ),
         }
         if self.kl:
             log_q = jnp.clip(baselines.reference - logprobs, -20, 20)

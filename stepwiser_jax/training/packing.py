@@ -20,6 +20,7 @@ class Example:
     restricted: Sequence[bool] | bool = False
     """Whether the token was drawn from among the choices only."""
     sampled_logprobs: Sequence[float] | float = 0.0
+    """NaN for a token that is taught, and was not drawn."""
     advantage: Sequence[float] | float = 0.0
     targets: Sequence[int] | None = None
     """What to predict in place of each token, for a classifier."""

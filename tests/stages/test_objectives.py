@@ -7,7 +7,8 @@ from etils import epath
 from stepwiser_jax.judging.trainable import JudgeConfig, TokenReply
 from stepwiser_jax.stages.train_judge import objectives
 from stepwiser_jax.stages.train_judge.cases import Case
-from stepwiser_jax.stages.train_judge.objectives import Grpo, TrainJudgeConfig, right_replies
+from stepwiser_jax.stages.train_judge.objectives import Grpo, right_replies
+from stepwiser_jax.stages.train_judge.settings import TrainJudgeConfig
 from stepwiser_jax.store.folders import Folder
 from stepwiser_jax.training.packing import Example
 
@@ -26,7 +27,9 @@ def scripted(script, **settings):
         ]
 
     idle = dict.fromkeys(("set_weights", "forget"), lambda *_: 0)
-    return SimpleNamespace(config=JudgeConfig(**settings), reply=reply, left=left, **idle)
+    return SimpleNamespace(
+        config=JudgeConfig(**settings), reply=reply, left=left, lesson=lambda _, *taught: taught, **idle
+    )
 
 
 @pytest.fixture
@@ -61,6 +64,21 @@ def test_rewards_weights_and_the_fixed_length(step, analysis, malformed, tokens)
     (_, _, rewards, *_, weights, length), _ = step(judge, normalisation="dr_grpo")
     assert rewards.tolist() == [[1, malformed], [0, 1], [malformed, 1]]
     assert (weights, length) == ([1, 0.75, 0.5], tokens)
+
+
+@pytest.mark.parametrize(
+    ("script", "settings", "taught"),
+    [
+        (["++", "++", "+?"], {}, [(False, 0.75), (False, 0.75), (False, 0.5)]),
+        (["--", "--", "--"], {}, [(True, 1), (True, 1)]),
+        (["++", "++", "+-"], {}, [(False, 0.75), (False, 0.75)]),
+        (["++", "++", "--"], {}, []),  # No worse than a coin, so the label may be what is wrong.
+        (["++", "++", "++"], {"teach_verdicts": False}, []),
+    ],
+)
+def test_verdicts_are_taught_where_a_group_and_most_of_its_class_miss_them(step, script, settings, taught):
+    (_, groups, *_), _ = step(scripted(script), **settings)
+    assert [each for group in groups for each in group if not isinstance(each, Example)] == taught
 
 
 def test_rejection_sampling_keeps_one_right_reply_to_a_prompt(tmp_path):

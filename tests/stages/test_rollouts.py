@@ -8,7 +8,7 @@ from stepwiser_jax.sampling.requests import Sampling
 from stepwiser_jax.search.policy import Policy
 from stepwiser_jax.stages.annotate.rollouts import Annotation, RolloutRounds
 from stepwiser_jax.stages.label import LabelConfig
-from stepwiser_jax.stages.train_judge.objectives import collapse
+from stepwiser_jax.stages.train_judge.collapse import collapse
 from stepwiser_jax.tasks.chains import Chains
 from tests.scripted import ScriptedSampler
 

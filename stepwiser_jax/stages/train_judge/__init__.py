@@ -2,9 +2,10 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from stepwiser_jax.data.solutions import Solution
+from stepwiser_jax.judging.generative import GenerativeJudge
 from stepwiser_jax.judging.interface import StepJudge
 from stepwiser_jax.judging.judge import SHARD, judge_solutions
 from stepwiser_jax.judging.loading import Card, make_judge
@@ -16,16 +17,13 @@ from stepwiser_jax.model.model import Model
 from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
+from stepwiser_jax.runtime.progress import log
 from stepwiser_jax.sampling.devices import Devices
 from stepwiser_jax.stages.annotate.results import SPLITS
-from stepwiser_jax.stages.train_judge.cases import Cases, Steps, step_accuracy
-from stepwiser_jax.stages.train_judge.objectives import (
-    FineTuning,
-    Grpo,
-    TrainJudgeConfig,
-    collapse,
-    right_replies,
-)
+from stepwiser_jax.stages.train_judge.cases import Case, Cases, Steps, ratings, step_accuracy
+from stepwiser_jax.stages.train_judge.collapse import WINDOW, collapse, constant
+from stepwiser_jax.stages.train_judge.objectives import FineTuning, Grpo, right_replies
+from stepwiser_jax.stages.train_judge.settings import TrainJudgeConfig
 from stepwiser_jax.store.files import Row, read_record, write_record
 from stepwiser_jax.store.folders import JUDGE_CARD, Folder
 from stepwiser_jax.training.loop import Validation, epochs, train
@@ -77,11 +75,11 @@ class Inputs:
 
     @property
     def unused(self) -> set[str]:
-        keys = {"balanced"} | (
+        keys = {"balanced", "train_judge.allow_constant"} | (
             set() if self.judge.analysis and not self.judge.one_pass else {"judge.max_tokens"}
         )
         if not self.train_judge.uses_grpo(self.judge):
-            keys |= {f"train_judge.{key}" for key in ("clip_low", "clip_high", "ratio_cap")}
+            keys |= {f"train_judge.{key}" for key in ("clip_low", "clip_high", "ratio_cap", "teach_verdicts")}
         if self.judge.one_pass:
             keys |= {f"train_judge.{key}" for key in ("group", "temperature", "validation_temperature")}
             keys |= {"judge.force_verdict"}
@@ -152,16 +150,17 @@ class Inputs:
                 config.together,
             ),
             config.steps,
-            Grpo(config, judge, trainer, reference, length, seed)
+            Grpo(config, cast(GenerativeJudge, judge), trainer, reference, length, seed)
             if grpo
             else FineTuning(config, trainer, length),
             folder,
             Validation(config.validate_every, validate),
         )
+        judge.set_weights(self.devices.load(Trained(folder)).weights)
+        _refuse_constant(config, judge, held_out)
         prompts = Prompts(**{judge_config.template_name: self.prompt})
         card = Card(prompts=prompts, judge=judge_config, precision=self.devices.precision)
         hosts.on_first(lambda: write_record(folder.path / JUDGE_CARD, card.model_dump()))
-        judge.set_weights(self.devices.load(Trained(folder)).weights)
         _judge_for_reading(judge, min(_SHOWN, config.validation_examples), labelled, folder)
         # Not from the history: steps that were repeated on another mesh may have scored differently.
         best_step, best = load_notes(folder.path / "best")
@@ -175,6 +174,19 @@ class Inputs:
             "best_step": best_step,
             "collapse": collapse(history) if grpo else None,
         }
+
+
+def _refuse_constant(config: TrainJudgeConfig, judge: TrainableJudge, held_out: dict[int, Case]) -> None:
+    """It is asked greedily, as its users will ask it. An unfinished stage offers its judge to nothing."""
+    if not (symptom := constant([said and said != "negative" for _, said in ratings(judge, held_out)])):
+        return
+    if config.steps >= WINDOW and not config.allow_constant:
+        raise UserError(
+            f"train_judge made no usable judge: its best checkpoint {symptom}. Try more steps or labels, another "
+            "learning rate, the critique stage, or judge.force_verdict=true if it writes no verdict. "
+            "train_judge.allow_constant=true keeps this one, with no more training."
+        )
+    log.warning(f"the judge is of no use: it {symptom}")
 
 
 def _judge_for_reading(judge: StepJudge, count: int, labelled: Folder, folder: Folder) -> None:

@@ -135,12 +135,18 @@ class Cases:
         return rating, step.confidence if self.weighted else 1.0
 
 
-def step_accuracy(judge: TrainableJudge, cases: dict[int, Case], seed: int, temperature: float) -> float:
-    """The mean of the accuracies on each class, in percent, over all hosts' `cases`."""
+def ratings(
+    judge: TrainableJudge, cases: dict[int, Case], seed: int = 0, temperature: float = 0
+) -> list[tuple[Rating, Rating | None]]:
+    """The label's and the judge's, for each of all hosts' `cases`."""
     prompts: dict[Key, list[int]] = {(index,): case.prompt for index, case in cases.items()}
     pairs = zip(cases.values(), judge.reply(prompts, seed, temperature, scores=False), strict=True)
+    return list(itertools.chain(*hosts.gather([(case.rating, reply.rating) for case, reply in pairs])))
+
+
+def step_accuracy(judge: TrainableJudge, cases: dict[int, Case], seed: int, temperature: float) -> float:
+    """The mean of the accuracies on each class, in percent, over all hosts' `cases`."""
     hits: dict[str, list[bool]] = {}
-    for share in hosts.gather([(case.rating, reply.rating == case.rating) for case, reply in pairs]):
-        for rating, hit in share:
-            hits.setdefault(rating, []).append(hit)
+    for label, said in ratings(judge, cases, seed, temperature):
+        hits.setdefault(label, []).append(said == label)
     return round(100 * fmean(map(fmean, hits.values())), 4)

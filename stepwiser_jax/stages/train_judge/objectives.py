@@ -6,10 +6,10 @@ from statistics import fmean
 
 import grain
 import numpy as np
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
+from stepwiser_jax.judging.generative import GenerativeJudge
 from stepwiser_jax.judging.interface import Key
-from stepwiser_jax.judging.trainable import CLOSING_TOKENS, JudgeConfig, TokenReply, TrainableJudge
+from stepwiser_jax.judging.trainable import TokenReply, TrainableJudge
 from stepwiser_jax.method.labels import balance
 from stepwiser_jax.model.architecture import Weights
 from stepwiser_jax.runtime import hosts
@@ -17,52 +17,18 @@ from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.progress import log
 from stepwiser_jax.stages.train_judge.cases import Case
+from stepwiser_jax.stages.train_judge.collapse import collapse
+from stepwiser_jax.stages.train_judge.settings import TrainJudgeConfig
 from stepwiser_jax.store.files import Row
 from stepwiser_jax.store.folders import Folder
-from stepwiser_jax.training.grpo import GrpoConfig, grpo_step
+from stepwiser_jax.training.grpo import grpo_step
 from stepwiser_jax.training.logs import Metrics
 from stepwiser_jax.training.loop import own_places
-from stepwiser_jax.training.losses import Loss, WeightedLoss
 from stepwiser_jax.training.packing import Example, pack
 from stepwiser_jax.training.supervised import supervised_update
 from stepwiser_jax.training.trainer import Trainer
 
-_COLLAPSE_WINDOW = 10
 _REPLY_SHARD = 1024
-
-
-class TrainJudgeConfig(GrpoConfig):
-    rejection_sampling: bool = False
-    """Fine-tune a generative judge on its own right replies, in place of GRPO."""
-    resample: NonNegativeInt = 0
-    """Draw a group again, at most this many times, while its rewards are all equal."""
-    weigh_by_confidence: bool = False
-    """Scale each example's loss by its label's confidence."""
-    together: PositiveInt = 1
-    """For a judge that reads a solution in one pass: shuffle the solutions in runs of this many, which must divide
-    `mini_batch`. Those of one problem then meet, and their common start is computed once in a packed row."""
-    min_prompt_tokens: NonNegativeInt = 0
-    """Examples with shorter prompts are skipped and counted, and the rest balanced again."""
-    max_prompt_tokens: PositiveInt = 3096
-    """Likewise, with longer ones."""
-    validation_temperature: NonNegativeFloat = 0.0
-    """The judge's, in validation."""
-    validate_every: PositiveInt = 20
-    """In steps."""
-    validation_examples: int = Field(1024, ge=2)
-    """The most that are used."""
-
-    def uses_grpo(self, judge: JudgeConfig) -> bool:
-        return not (judge.one_pass or self.rejection_sampling)
-
-    def loss(self, judge: JudgeConfig, choices: tuple[int, ...]) -> Loss:
-        if not self.uses_grpo(judge):
-            return WeightedLoss(choices=choices if judge.force_verdict and not judge.one_pass else ())
-        return self.clipped_loss(choices)
-
-    def row_length(self, judge: JudgeConfig, context: int) -> int:
-        longest = min(self.max_prompt_tokens, judge.longest_prompt(context))
-        return max(self.length or 0, longest + (0 if judge.one_pass else judge.reply_tokens + CLOSING_TOKENS))
 
 
 @dataclass
@@ -70,7 +36,7 @@ class Grpo:
     """A reply earns 1 if its verdict is the label, and otherwise 0. With no analysis, a malformed one earns -1."""
 
     config: TrainJudgeConfig
-    judge: TrainableJudge
+    judge: GenerativeJudge
     trainer: Trainer
     reference: Weights | None
     length: int
@@ -84,9 +50,14 @@ class Grpo:
         for turn in range(config.resample):
             dull = {at: case for at, case in batch.items() if len(set(self._rewards(case, groups[at]))) == 1}
             groups |= draw_groups(config, self.judge, dull, seed_of(self.seed, "grpo", step, turn))
+        examples = {at: [reply.example for reply in group] for at, group in groups.items()}
+        if config.teach_verdicts:
+            lessons = self._lessons(batch, groups)
+            examples |= lessons
+            figures["taught"] = hosts.total(groups=len(lessons))["groups"] / config.batch
         metrics = grpo_step(
             self.trainer,
-            [[reply.example for reply in group] for group in groups.values()],
+            list(examples.values()),
             np.array([self._rewards(case, groups[at]) for at, case in batch.items()]),
             len(hosts.share(range(config.mini_batch))),
             self.length,
@@ -107,6 +78,29 @@ class Grpo:
     def _rewards(self, case: Case, group: Sequence[TokenReply]) -> list[float]:
         malformed = 0.0 if self.judge.config.analysis else -1.0
         return [malformed if reply.verdict is None else float(reply.verdict == case.label) for reply in group]
+
+    def _lessons(
+        self, batch: dict[int, Case], groups: dict[int, list[TokenReply]]
+    ) -> dict[int, list[Example]]:
+        """A group whose replies all earn 0 has no advantages, so GRPO alone never leaves a constant judge.
+
+        Its replies are therefore taught the right verdict, but only in a class on which the judge does worse than
+        a coin. Elsewhere such a group often has a wrong label, which would teach the verdict to ignore the analysis.
+        """
+        lead = dict.fromkeys(("True", "False"), 0)  # By label: the right verdicts less the wrong ones.
+        for at, case in batch.items():
+            verdicts = [reply.verdict for reply in groups[at]]
+            lead[str(case.label)] += verdicts.count(case.label) - verdicts.count(not case.label)
+        leads = hosts.total(**lead)
+        return {
+            at: [
+                reply.example if reply.verdict is None else self.judge.lesson(reply, case.label, case.weight)
+                for reply in groups[at]
+            ]
+            for at, case in batch.items()
+            if leads[str(case.label)] < 0
+            and {reply.verdict for reply in groups[at]} - {None} == {not case.label}
+        }
 
     def _describe(self, batch: dict[int, Case], groups: dict[int, list[TokenReply]]) -> Metrics:
         replies = [reply for group in groups.values() for reply in group]
@@ -177,20 +171,3 @@ def right_replies(
     return grain.MapDataset.source(kept).map(
         lambda each: Example(**each[1] | {"prompt": cases[each[0]].prompt})
     )
-
-
-def collapse(history: Sequence[Metrics]) -> str | None:
-    """What has gone wrong over the latest steps, if anything."""
-    if len(recent := history[-_COLLAPSE_WINDOW:]) < _COLLAPSE_WINDOW:
-        return None
-    positive, unparsable, no_signal, reward = (
-        fmean(metrics[name] for metrics in recent)
-        for name in ("positive_verdicts", "unparsable", "no_signal", "reward")
-    )
-    if unparsable > 0.9:
-        return f"{unparsable:.0%} of its replies have no verdict; try judge.force_verdict=true"
-    if not 0.05 <= (share := positive / (1 - unparsable)) <= 0.95:
-        return f"{share:.0%} of its verdicts are positive; check label.balance, or lower the learning rate"
-    if no_signal > 0.95 and reward < 0.7:
-        return f"{no_signal:.0%} of groups give no signal while the reward is {reward:.2f}; raise clip_high"
-    return None

@@ -1,0 +1,58 @@
+"""The settings of `train_judge`, and the defaults that follow the judge."""
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from stepwiser_jax.judging.trainable import CLOSING_TOKENS, JudgeConfig
+from stepwiser_jax.training.grpo import GrpoConfig
+from stepwiser_jax.training.losses import Loss, WeightedLoss
+
+
+class TrainJudgeConfig(GrpoConfig):
+    """The defaults of `learning_rate`, `batch` and `mini_batch` [follow the judge](judges.md#defaults)."""
+
+    teach_verdicts: bool = True
+    """In GRPO, while the judge misses most of a class, teach the right verdict where a whole group misses it. The
+    paper doesn't."""
+    allow_constant: bool = False
+    """Finish with a warning, in place of an error, if the best checkpoint gives nearly every step the same verdict."""
+    rejection_sampling: bool = False
+    """Fine-tune a generative judge on its own right replies, in place of GRPO."""
+    resample: NonNegativeInt = 0
+    """Draw a group again, at most this many times, while its rewards are all equal."""
+    weigh_by_confidence: bool = False
+    """Scale each example's loss by its label's confidence."""
+    together: PositiveInt = 1
+    """For a judge that reads a solution in one pass: shuffle the solutions in runs of this many, which must divide
+    `mini_batch`. Those of one problem then meet, and their common start is computed once in a packed row."""
+    min_prompt_tokens: NonNegativeInt = 0
+    """Examples with shorter prompts are skipped and counted, and the rest balanced again."""
+    max_prompt_tokens: PositiveInt = 3096
+    """Likewise, with longer ones."""
+    validation_temperature: NonNegativeFloat = 0.0
+    """The judge's, in validation."""
+    validate_every: PositiveInt = 20
+    """In steps."""
+    validation_examples: int = Field(1024, ge=2)
+    """The most that are used."""
+
+    def uses_grpo(self, judge: JudgeConfig) -> bool:
+        return not (judge.one_pass or self.rejection_sampling)
+
+    def defaults_for(self, judge: JudgeConfig) -> dict[str, float]:
+        """The paper's for its kind of training. Adapters start at zero and are few, so they need a higher rate."""
+        full, adapters = (1e-6, 1e-5) if self.uses_grpo(judge) else (1e-5, 1e-4)
+        batch = 256 if judge.one_pass and "batch" not in self.model_fields_set else self.batch
+        return {
+            "learning_rate": adapters if self.lora else full,
+            "batch": batch,
+            "mini_batch": batch if batch % 256 else 256,
+        }
+
+    def loss(self, judge: JudgeConfig, choices: tuple[int, ...]) -> Loss:
+        if not self.uses_grpo(judge):
+            return WeightedLoss(choices=choices if judge.force_verdict and not judge.one_pass else ())
+        return self.clipped_loss(choices)
+
+    def row_length(self, judge: JudgeConfig, context: int) -> int:
+        longest = min(self.max_prompt_tokens, judge.longest_prompt(context))
+        return max(self.length or 0, longest + (0 if judge.one_pass else judge.reply_tokens + CLOSING_TOKENS))
