@@ -11,7 +11,7 @@ from stepwiser_jax.stages.sft import SftConfig
 
 @pytest.mark.parametrize("name", [path.stem for path in PACKAGED.glob("*.yaml")])
 def test_packaged_configs_are_valid(name):
-    assert load_settings(Config, name).run_dir == f"runs/{name}"
+    assert load_settings(Config, name).run_dir == f"runs/{name}".removesuffix("_critique")
 
 
 def test_configs_extend_one_another_and_overrides_come_last(tmp_path):
