@@ -17,7 +17,8 @@ _OPENING = """\
 A config is a YAML file. `extends` names another file, relative to this one, or a packaged config; sections are merged
 key by key. Overrides such as `label.rule=abs_q` come last, and take `null` and `[a, b]` too. Other paths are relative
 to the working directory. `stepwiser configs` lists the packaged configs, and `stepwiser configs demo` prints one with
-every key. The defaults are the paper's settings for its 7B model, where it gives them, but for `train_judge.teach_verdicts`.
+every key. The defaults are the paper's settings for its 7B model, where it gives them, but for
+`train_judge.teach_verdicts`.
 
 Keys marked † change speed and memory, and results only by rounding. Changing one repeats no finished work.
 """
