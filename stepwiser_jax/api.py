@@ -19,7 +19,8 @@ from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.settings import validate
 from stepwiser_jax.sampling.devices import Devices
 from stepwiser_jax.search.checkers import find_checker
-from stepwiser_jax.search.methods import PICKERS, Method
+from stepwiser_jax.search.methods import Method
+from stepwiser_jax.search.picking import PICKERS
 from stepwiser_jax.search.policy import Policy, find_policy
 from stepwiser_jax.search.solving import SolveConfig, Solved, solve
 from stepwiser_jax.store.runs import absolute

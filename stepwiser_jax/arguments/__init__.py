@@ -89,6 +89,12 @@ COMMANDS = {
         "select --judge runs/demo solutions.jsonl --top 1 --chat",
         commands.select,
     ),
+    "rerank": Command(
+        "rerank",
+        "Give the accuracy of majority, best-of-N, weighted vote and pass@N on your samples.",
+        "rerank samples.jsonl --judge runs/demo\nrerank samples.jsonl --scores reward --json",
+        commands.rerank,
+    ),
     "export": Command(
         "export",
         "Write a judge or a policy as a Hugging Face folder, or a run's labels.",

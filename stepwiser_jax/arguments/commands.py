@@ -13,6 +13,7 @@ from stepwiser_jax.arguments.shared import (
     add_task,
     add_threshold,
     count,
+    counts,
     number,
     temperature,
 )
@@ -147,6 +148,30 @@ def select(parser: ArgumentParser) -> None:
     )
     add_task(parser)
     add_fields(parser, "problem", "steps", "response", "solution", "answer", "id")
+    add_judge_options(parser)
+
+
+def rerank(parser: ArgumentParser) -> None:
+    parser.add_argument("file", help="rows with `problem`, `answer`, and a response or a list of them")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--judge", help=JUDGE)
+    source.add_argument("--scores", metavar="FIELD", help="holds each sample's score, or those of its steps")
+    grader = parser.add_mutually_exclusive_group()
+    grader.add_argument(
+        "--grades",
+        metavar="FIELD",
+        help="says which are correct; by default `is_correct`, `correct` or `score`",
+    )
+    grader.add_argument(
+        "--regrade", action="store_true", help="go by the checker, even if the file has grades"
+    )
+    parser.add_argument("--by", choices=get_args(PathScore), help="the path score; min")
+    parser.add_argument(
+        "--sizes", type=counts, metavar="N,N", help="powers of 2 up to a problem's samples, by default"
+    )
+    add_task(parser)
+    add_fields(parser, "problem", "answer", "steps", "response", "solution")
+    add_json(parser)
     add_judge_options(parser)
 
 

@@ -91,3 +91,7 @@ def count(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError("must be 1 or more")
     return int(text)
+
+
+def counts(text: str) -> list[int]:
+    return list(map(count, text.split(",")))

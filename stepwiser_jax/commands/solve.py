@@ -16,7 +16,8 @@ from stepwiser_jax.runtime.settings import validate
 from stepwiser_jax.sampling.devices import Devices
 from stepwiser_jax.search import solving
 from stepwiser_jax.search.checkers import find_checker
-from stepwiser_jax.search.methods import PICKERS, UNGUIDED
+from stepwiser_jax.search.methods import UNGUIDED
+from stepwiser_jax.search.picking import PICKERS
 from stepwiser_jax.search.policy import find_policy
 from stepwiser_jax.store.runs import is_run
 from stepwiser_jax.tasks.task import Problem, Task

@@ -46,7 +46,7 @@ class Record:
             raise UserError(f"{place}: expected an object, not {reprlib.repr(row)}")
         record = cls(dict(zip(_plain_names(tuple(row)), row.values(), strict=True)), place)
         return (
-            cls(record.fields | {ours: record._at(theirs) for ours, theirs in renames.items()}, place)
+            cls(record.fields | {ours: record.at(theirs) for ours, theirs in renames.items()}, place)
             if renames
             else record
         )
@@ -128,13 +128,14 @@ class Record:
             value if isinstance(value, list) and all(isinstance(each, str | dict) for each in value) else None
         )
 
-    def _at(self, path: str) -> Any:
+    def at(self, path: str) -> Any:
+        """The field that a user names, however it is spelt. A dot reaches into an object."""
         if (
             name := next((name for name in self.fields if plain_name(name) == plain_name(path)), None)
         ) is not None:
             return self.fields[path if path in self.fields else name]
         outer, dot, inner = path.partition(".")
-        return Record.of(self._at(outer), self.place)._at(inner) if dot else self.pick(path)
+        return Record.of(self.at(outer), self.place).at(inner) if dot else self.pick(path)
 
 
 def clean(text: str) -> str:

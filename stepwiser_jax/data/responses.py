@@ -16,7 +16,7 @@ class Response(NamedTuple):
     truncated: bool = False
     several_turns: bool = False
     fields: Mapping[str, Any] = {}
-    """This response's entries in the row's lists."""
+    """This response's entries in the row's lists, or those of its own object."""
 
 
 def has_response(row: Record) -> bool:
@@ -25,6 +25,7 @@ def has_response(row: Record) -> bool:
         or row.has(CHAT)
         or any(map(row.listed, ("prompt", "problem")))
         or bool(row.fields.keys() & {"steps", "solution"})
+        or bool(_by_writer(row))
     )
 
 
@@ -42,7 +43,29 @@ def read_responses(row: Record, flat: Record, renames: Renames, gold: bool) -> l
         return [responses[0]._replace(steps=steps)] if len(responses) == 1 else responses
     if (name := row.name_of(CHAT)) and is_chat(row.listed(name)) and (said := _under(row, name))[0].text:
         return said
+    if writers := _by_writer(row):
+        shared = {name: value for name, value in row.fields.items() if name not in writers}
+        return [
+            _response(Record(shared | own.fields, row.place), name, own.fields[name])._replace(
+                fields={"writer": writer, **own.fields}
+            )
+            for writer, (own, name) in writers.items()
+        ]
     return [Response("")] if gold or "solution" not in flat.fields else _under(flat, "solution")
+
+
+def _by_writer(row: Record) -> dict[str, tuple[Record, str]]:
+    """Each model's response may be in an object under its name, as in GSM8K's example solutions. Gives each object
+    with the name of its text. With one alone, it could as well be the data set's notes."""
+    objects = {
+        writer: Record.of(value, row.place) for writer, value in row.fields.items() if isinstance(value, dict)
+    }
+    found: dict[str, tuple[Record, str]] = {
+        writer: (own, name)
+        for writer, own in objects.items()
+        if (name := next((name for name in ("response", "solution") if name in own.fields), None))
+    }
+    return found if len(found) > 1 else {}
 
 
 def _steps(row: Record) -> list[str] | None:

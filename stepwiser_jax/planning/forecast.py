@@ -13,7 +13,7 @@ from stepwiser_jax.model.model import compute_dtype
 from stepwiser_jax.planning.shapes import Shapes
 from stepwiser_jax.runtime.chips import Chip
 from stepwiser_jax.runtime.mesh import replicas
-from stepwiser_jax.search.methods import PICKERS
+from stepwiser_jax.search.picking import PICKERS
 
 _BOUNDARY_TOKENS = 3
 """For each chunk, in a teacher's list of them."""

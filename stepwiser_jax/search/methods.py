@@ -8,13 +8,12 @@ from stepwiser_jax.method.paths import PathScore
 from stepwiser_jax.search.beam import beam_search
 from stepwiser_jax.search.chunk_reset import chunk_reset
 from stepwiser_jax.search.drafts import Draft, Result, Searcher
-from stepwiser_jax.search.picking import Answers, best_of_n, canonical_answers, vote
+from stepwiser_jax.search.picking import PICKERS, Answers, Candidate, canonical_answers, vote_weight
 
 Method = Literal["plain", "majority", "best_of_n", "weighted_vote", "chunk_reset", "beam"]
 
 UNGUIDED = ("plain", "majority")
 BRANCHES = 4
-PICKERS = ("majority", "best_of_n", "weighted_vote")
 
 
 class Strategy(NamedTuple):
@@ -74,11 +73,18 @@ def _pools(
         for at, draft in zip(places, searcher.judge_whole([drafts[at] for at in places]), strict=True):
             drafts[at] = draft
     pools = (drafts[start : start + most] for start in range(0, len(drafts), most))
-    return [(pool, canonical_answers(pool, searcher.task.same_answer)) for pool in pools]
+    return [
+        (pool, canonical_answers([draft.answer for draft in pool], searcher.task.same_answer))
+        for pool in pools
+    ]
 
 
 def _pick(strategy: Strategy, drafts: list[Draft], answers: Answers) -> Result:
     by = strategy.path_score
-    picked = best_of_n(drafts, by) if by and strategy.method == "best_of_n" else vote(drafts, answers, by)
+    candidates = [
+        Candidate(answer, draft.rank(by), vote_weight(draft.score(by), by)) if by else Candidate(answer)
+        for draft, answer in zip(drafts, answers, strict=False)
+    ]
+    picked = drafts[PICKERS[strategy.method](candidates)]
     rejected = sum(len(draft.tokens) for draft in drafts) - len(picked.tokens)
     return Result(picked, rejected, sum(draft.judge_tokens for draft in drafts) if by else 0)

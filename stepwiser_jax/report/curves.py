@@ -1,0 +1,61 @@
+"""What `rerank` prints."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from stepwiser_jax.report.figures import figure
+
+_TITLES = {
+    "majority": "majority",
+    "best_of_n": "best-of-N",
+    "weighted_vote": "weighted vote",
+    "pass_at_n": "pass@N",
+}
+_SCALES = {"log_probabilities": "logarithms of probabilities", "logits": "logits"}
+
+
+def describe_curves(report: Mapping[str, Any]) -> str:
+    points = {(point["method"], point["size"]): point for point in report["methods"]}
+    sizes = [size for method, size in points if method == "majority"]
+    methods = [method for method in _TITLES if (method, sizes[0]) in points]
+    table = [
+        ["N", *(_TITLES[method] for method in methods)],
+        *([str(size), *(figure(points[method, size], "accuracy") for method in methods)] for size in sizes),
+    ]
+    return "\n".join(
+        [
+            f"Accuracy (95% interval) on {report['problems']} problems, from {report['samples']} samples.",
+            f"One sample: {figure(points['plain', 1], 'accuracy')}.",
+            "",
+            *(f"{first:>4}  {''.join(f'{cell:<25}' for cell in rest)}".rstrip() for first, *rest in table),
+            "",
+            *(
+                f"At {sizes[-1]}, {_TITLES[method]} less majority: {figure(points[method, sizes[-1]], 'gain')}."
+                for method in methods
+                if "gain" in points[method, sizes[-1]]
+            ),
+            *_notes(report, points["majority", sizes[-1]]),
+        ]
+    )
+
+
+def _notes(report: Mapping[str, Any], largest: Mapping[str, Any]) -> Iterator[str]:
+    grader = f"the file's {report['graded_by']!r}" if report["graded_by"] else "the checker"
+    yield f"Grades, by {grader}: {_counts(report['grades'])}."
+    if report["disputed"]:
+        yield f"The checker differs on {report['disputed']} of them; --regrade goes by the checker."
+    yield "A tie goes to the earliest sample."
+    if report["path_score"]:
+        yield f"A sample's score is the {report['path_score']} of its steps'."
+    if report["scale"] in _SCALES:
+        yield f"The stored scores are taken to be {_SCALES[report['scale']]}."
+    if report["unscored"]:
+        yield f"{report['unscored']} samples have no score: they rank low, and their votes have no weight."
+    if largest["short"]:
+        yield f"{largest['short']} problems have under {largest['size']} samples, and use all that they have."
+    if report["left_out"]:
+        yield f"Samples left out: {_counts(report['left_out'])}."
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in sorted(counts.items()))

@@ -1,0 +1,67 @@
+import itertools
+import math
+import random
+from collections import Counter
+from statistics import fmean
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from stepwiser_jax.search.curves import Pool, chance, curves, usual_sizes
+from stepwiser_jax.search.picking import Candidate
+
+
+def pool_of(samples):
+    """Each sample is an answer and a score. The right answer is a."""
+    return Pool(
+        [Candidate(answer, (True, True, score), score) for answer, score in samples],
+        [answer == "a" for answer, _ in samples],
+    )
+
+
+def plainly(method, samples):
+    """As the papers' scripts do it, on one set of samples."""
+    answers = [answer for answer, _ in samples]
+    if method == "pass_at_n":
+        return "a" in answers
+    if method == "best_of_n":
+        return max(samples, key=lambda each: each[1])[0] == "a"
+    if method == "majority":
+        return Counter(answers).most_common(1)[0][0] == "a"
+    return max(answers, key=lambda one: (sum(s for a, s in samples if a == one), answers.count(one))) == "a"
+
+
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 4)), min_size=1, max_size=9), st.data())
+def test_a_figure_is_the_mean_over_every_way_to_choose_the_samples(samples, data):
+    size = data.draw(st.integers(1, len(samples)))
+    for method in "majority", "best_of_n", "weighted_vote", "pass_at_n":
+        expected = fmean(plainly(method, each) for each in itertools.combinations(samples, size))
+        assert chance(pool_of(samples), method, size) == pytest.approx(expected)
+
+
+def test_votes_among_many_samples_follow_the_hypergeometric_law():
+    source, gaps = random.Random(0), []
+    for right in range(1, 64):
+        samples = [(answer, 1) for answer in source.sample("a" * right + "b" * (64 - right), 64)]
+        gaps.append(chance(pool_of(samples), "majority", 9) - stats.hypergeom.sf(4, 64, right, 9))
+    assert abs(fmean(gaps)) < 0.005
+    assert max(map(abs, gaps)) < 0.1
+
+
+def test_thousands_of_samples_overflow_nothing():
+    pool = pool_of([("b", at) for at in range(2047)] + [("a", math.inf)])
+    assert chance(pool, "best_of_n", 1024) == chance(pool, "pass_at_n", 1024) == 0.5
+
+
+def test_a_problem_with_too_few_samples_uses_all_and_is_counted():
+    pools = [pool_of([("b", 0), ("a", 1)]), *[pool_of([("b", 1), ("b", 1), ("a", 0)])] * 3]
+    points = {(each["method"], each["size"]): each for each in curves(pools, [2, 3], scored=True)}
+    assert [points["best_of_n", 3][name] for name in ("accuracy", "gain", "short")] == [25, 25, 1]
+    assert points["best_of_n", 2]["short"] == 0
+
+
+def test_the_sizes_end_at_the_median_problems_samples():
+    assert usual_sizes([7, 8, 8, 16]) == [1, 2, 4, 8]
+    assert (usual_sizes([5]), usual_sizes([1])) == ([1, 2, 4, 5], [1])
