@@ -28,14 +28,22 @@ install: .venv/.installed
 		transformers==4.51.3 'tokenizers==0.21.*' 'huggingface_hub<1'
 	touch $@
 
+# The real TRL, for tests. It sees the packages of .venv, and adds none to them.
+.venv/.installed-trl: .venv/.installed-dev benchmarks/peers/requirements.txt
+	$(BIN)/python -m venv .venv/trl
+	$(BIN)/python -c 'import site; print(*site.getsitepackages())' \
+		> "$$(.venv/trl/bin/python -c 'import site; print(*site.getsitepackages())')/main.pth"
+	.venv/trl/bin/pip install --quiet "$$(grep ^trl benchmarks/peers/requirements.txt)"
+	touch $@
+
 demo: install
 	$(BIN)/stepwiser --config demo
 
 test: .venv/.installed-dev .venv/.installed-libtpu
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-test-slow: .venv/.installed-dev .venv/.installed-transformers4 .venv/.installed-libtpu
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
+test-slow: .venv/.installed-dev .venv/.installed-transformers4 .venv/.installed-libtpu .venv/.installed-trl
+	STEPWISER_TRL_PYTHON=$(CURDIR)/.venv/trl/bin/python $(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 
 fuzz: .venv/.installed-dev
 	HYPOTHESIS_PROFILE=fuzz $(BIN)/pytest -m hypothesis tests/data tests/tasks \
@@ -66,7 +74,7 @@ peers: .venv-peers/.installed .venv-peers/.installed-llama
 		.venv-peers/bin/pip install --quiet --no-cache-dir --requirement $<
 	touch $@
 
-bench: install peers
+bench: install peers demo
 	$(BIN)/python benchmarks/annotate.py --every 11
 	$(BIN)/python benchmarks/annotate.py --even --peers transformers
 	$(BIN)/python benchmarks/batching.py
@@ -75,3 +83,4 @@ bench: install peers
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/reading.py
 	$(BIN)/python benchmarks/preemption.py
+	$(BIN)/python benchmarks/serve.py --runs 9

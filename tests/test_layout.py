@@ -4,7 +4,7 @@ from pathlib import Path
 import stepwiser_jax
 
 ORDER = (
-    "main arguments commands api pipeline status workflow planning config stages report search judging "
+    "main arguments commands api serving pipeline status workflow planning config stages report search judging "
     "sampling training model ops data tasks method store runtime"
 )
 

@@ -95,6 +95,12 @@ COMMANDS = {
         "rerank samples.jsonl --judge runs/demo\nrerank samples.jsonl --scores reward --json",
         commands.rerank,
     ),
+    "serve": Command(
+        "serve",
+        "Serve a judge over HTTP, to your scripts and to TRL, OpenRLHF and verl.",
+        "serve --judge runs/demo\nserve --judge runs/demo --port 5000 --unjudged 0",
+        commands.serve,
+    ),
     "export": Command(
         "export",
         "Write a judge or a policy as a Hugging Face folder, or a run's labels.",

@@ -15,6 +15,7 @@ from stepwiser_jax.arguments.shared import (
     count,
     counts,
     number,
+    port,
     temperature,
 )
 from stepwiser_jax.method.paths import PathScore
@@ -172,6 +173,22 @@ def rerank(parser: ArgumentParser) -> None:
     add_task(parser)
     add_fields(parser, "problem", "answer", "steps", "response", "solution")
     add_json(parser)
+    add_judge_options(parser)
+
+
+def serve(parser: ArgumentParser) -> None:
+    parser.add_argument("--judge", required=True, help=JUDGE)
+    parser.add_argument("--port", type=port, default=8000, help="0 takes any that is free; %(default)s")
+    parser.add_argument(
+        "--host", default="127.0.0.1", help="any but loopback needs a key in STEPWISER_SERVE_KEY; %(default)s"
+    )
+    parser.add_argument("--queue", type=count, default=16384, help="solutions that may wait; %(default)s")
+    parser.add_argument("--max-request-mb", type=count, default=16, metavar="MB", help="%(default)s")
+    parser.add_argument("--by", choices=get_args(PathScore), default="min", help="a reward's path score; min")
+    parser.add_argument(
+        "--unjudged", type=number, metavar="REWARD", help="for a completion that can't be judged; null"
+    )
+    add_threshold(parser)
     add_judge_options(parser)
 
 

@@ -95,3 +95,9 @@ def count(text: str) -> int:
 
 def counts(text: str) -> list[int]:
     return list(map(count, text.split(",")))
+
+
+def port(text: str) -> int:
+    if not 0 <= int(text) < 2**16:
+        raise argparse.ArgumentTypeError("must be from 0 to 65535")
+    return int(text)

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from stepwiser_jax.data.records import Record
+from stepwiser_jax.runtime.progress import warn_once
 
 
 class Chat(NamedTuple):
@@ -37,6 +38,19 @@ def content(value: Any) -> Any:
     ):
         return "".join(part["text"] for part in value)
     return value
+
+
+def only_text(value: Any) -> Any:
+    """A chat, or a list of content parts, without the parts that have no text, such as images."""
+    if isinstance(value, dict) and "content" in value:
+        return value | {"content": only_text(value["content"])}
+    if is_chat(value):
+        return list(map(only_text, value))
+    if not (isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value)):
+        return value
+    if len(kept := [part for part in value if isinstance(part.get("text"), str)]) < len(value):
+        warn_once("some messages have parts other than text, such as images, which the judge doesn't see")
+    return kept
 
 
 def _role(turn: Any) -> str:

@@ -1,0 +1,1 @@
+"""A judge behind HTTP: the server, its wire formats, and its client."""
