@@ -290,7 +290,7 @@ def test_pickled_or_damaged_weights_are_refused(command, tiny, tmp_path):
     (damaged := next(tmp_path.glob("*.safetensors"))).write_bytes(damaged.read_bytes()[:-9])
     assert "download the model again" in judge()[2]
     (tmp_path / "model.safetensors.index.json").rename(tmp_path / "pytorch_model.bin")
-    assert "Pickled weights" in judge()[2]
+    assert "pickled weights" in judge()[2]
 
 
 def test_examples_skipped_for_their_length_leave_the_rest_balanced(run, run_dir):

@@ -3,7 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -18,11 +18,24 @@ TRAINING = {"hidden": "fsdp", "kv_heads": "tensor", "mlp": "tensor", "vocabulary
 SAMPLING = {axis: mesh_axis for axis, mesh_axis in TRAINING.items() if mesh_axis == "tensor"}
 """Each sampling replica holds all the weights, so that no decode step gathers them."""
 
+Scorer = Literal["linear", "biased", "mlp", "value"]
+"""A classifier's head: ours; with a bias; with a ReLU layer before that; or with a bias and one output."""
+
+
+class Yarn(NamedTuple):
+    """YaRN (Peng et al., arXiv 2309.00071), under the names of config.json."""
+
+    factor: float
+    original_max_position_embeddings: int
+    beta_fast: float
+    beta_slow: float
+    attention_factor: float
+
 
 @dataclass(frozen=True)
 class Architecture:
     family: str
-    """`llama`, `qwen2` (adds a QKV bias) or `qwen3` (normalises queries and keys)."""
+    """`llama`, `mistral` (may have a `window`), `qwen2` (adds a QKV bias) or `qwen3` (normalises queries and keys)."""
     layers: int
     hidden: int
     mlp: int
@@ -41,14 +54,22 @@ class Architecture:
     """Llama 3's factor, low and high frequency factors, and original context."""
     classes: int = 0
     """If not 0, the head scores this many classes in place of the vocabulary."""
+    scorer: Scorer = "linear"
+    yarn: Yarn | None = None
+    window: int | None = None
+    """A token attends to this many at most, itself included."""
 
     @property
     def group(self) -> int:
         """Query heads per KV head."""
         return self.heads // self.kv_heads
 
-    def with_classes(self, classes: int) -> "Architecture":
-        return replace(self, classes=classes, tied=False)
+    @property
+    def query_scale(self) -> float:
+        return self.head_size**-0.5 * (self.yarn.attention_factor**2 if self.yarn else 1)
+
+    def with_classes(self, classes: int, scorer: Scorer = "linear") -> "Architecture":
+        return replace(self, classes=classes, scorer=scorer, tied=False)
 
 
 class Weight(NamedTuple):
@@ -84,12 +105,17 @@ def describe(arch: Architecture) -> dict[str, Weight]:
     if arch.family == "qwen3":
         layer |= {"query_norm": head_scale, "key_norm": head_scale}
     table = Weight({"vocabulary": arch.vocabulary} | hidden, 0, reads)
-    classifier = Weight({"classes": arch.classes} | hidden, 0, 0)
+    scorer = {"head": Weight({"classes": arch.classes} | hidden, 0, 0)}
+    if arch.scorer != "linear":
+        scorer["head_bias"] = Weight({"classes": arch.classes}, 0, 0)
+    if arch.scorer == "mlp":
+        inner = {"inner": arch.hidden}
+        scorer |= {"head_inner": Weight(inner | hidden, 0, reads), "head_inner_bias": Weight(inner, 0, 0)}
     return {
         "embedding": table,
         **{f"layer{index}_{name}": weight for index in range(arch.layers) for name, weight in layer.items()},
         "final_norm": scale,
-        **({} if arch.tied else {"head": classifier if arch.classes else table}),
+        **({} if arch.tied else scorer if arch.classes else {"head": table}),
     }
 
 
@@ -138,4 +164,14 @@ def rope_frequencies(arch: Architecture) -> np.ndarray:
         turns = original_context * frequencies / (2 * math.pi)
         kept = np.clip((turns - low) / (high - low), 0, 1)
         frequencies = frequencies * (kept + (1 - kept) / factor)
+    if arch.yarn:
+        factor, original_context, fast, slow, _ = arch.yarn
+        # The pairs that turn `fast` and `slow` times within the original context bound the ramp.
+        first, last = (
+            arch.head_size / 2 * math.log(original_context / (2 * math.pi * turns), arch.rope_theta)
+            for turns in (fast, slow)
+        )
+        first, last = max(math.floor(first), 0), min(math.ceil(last), arch.head_size - 1)
+        slowed = np.clip((np.arange(len(frequencies)) - first) / (last - first or 1e-3), 0, 1)
+        frequencies = frequencies * (1 - slowed + slowed / factor)
     return frequencies.astype(np.float32)

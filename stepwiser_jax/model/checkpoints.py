@@ -10,7 +10,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 from jax.sharding import Mesh
 
-from stepwiser_jax.model.architecture import TRAINING, Architecture, abstract_weights
+from stepwiser_jax.model.architecture import TRAINING, Architecture, Yarn, abstract_weights
 from stepwiser_jax.model.model import Model
 from stepwiser_jax.model.tokenizer import Tokenizer
 from stepwiser_jax.runtime import hosts
@@ -76,7 +76,8 @@ class Checkpoints:
 
 def load_architecture(folder: epath.Path) -> Architecture:
     fields = read_record(folder / "model.json")["architecture"]
-    return Architecture(**fields | {"rope_scaling": fields["rope_scaling"] and tuple(fields["rope_scaling"])})
+    scaling, yarn = fields["rope_scaling"], fields.get("yarn")
+    return Architecture(**fields | {"rope_scaling": scaling and tuple(scaling), "yarn": yarn and Yarn(*yarn)})
 
 
 def load_model(folder: epath.Path, mesh: Mesh, dtype: str = "float32") -> Model:

@@ -1,4 +1,4 @@
-"""One decoder for Llama, Qwen2 and Qwen3. The caller supplies attention, with or without a cache."""
+"""One decoder for Llama, Mistral, Qwen2 and Qwen3. The caller supplies attention, with or without a cache."""
 
 import functools
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -50,7 +51,7 @@ class Layer(nnx.Module):
                 rms_norm(q, w["query_norm"], arch.norm_epsilon),
                 rms_norm(k, w["key_norm"], arch.norm_epsilon),
             )
-        q, k, v = rotate(q, *turn) * arch.head_size**-0.5, rotate(k, *turn)[..., 0, :], v[..., 0, :]
+        q, k, v = rotate(q, *turn) * arch.query_scale, rotate(k, *turn)[..., 0, :], v[..., 0, :]
         dtype = w["qkv"].dtype
         attended, cache = attend(q.astype(dtype), k.astype(dtype), v.astype(dtype), cache)
         x += linear(attended.reshape(*x.shape[:2], -1), w["out"].reshape(arch.hidden, -1))
@@ -73,6 +74,7 @@ class Decoder(nnx.Module):
         )
         self.final_norm = nnx.Param(weights["final_norm"])
         self.head = self.embedding if arch.tied else nnx.Param(weights["head"])
+        self.scorer = nnx.Dict({name: nnx.Param(each) for name, each in _under("head_", weights).items()})
 
     def __call__(
         self,
@@ -122,10 +124,22 @@ class Decoder(nnx.Module):
         return jax.lax.with_sharding_constraint(x, self.by_row)
 
     def logits(self, hidden: Array) -> Array:
+        w = {name: weight[...] for name, weight in self.scorer.items()}
+        if "inner" in w:
+            hidden = jax.nn.relu(linear(hidden, w["inner"].astype(self.dtype)) + w["inner_bias"])
         logits = linear(hidden, self.head[...].astype(self.dtype))
         if self.arch.tokens < self.arch.vocabulary and not self.arch.classes:
             return jnp.where(jnp.arange(self.arch.vocabulary) < self.arch.tokens, logits, -jnp.inf)
-        return logits
+        return logits + w["bias"] if "bias" in w else logits
+
+    def class_logits(self, hidden: Array, choices: tuple[int, ...]) -> Array:
+        """Of some tokens, or some classes. A head with one output gives the logit of class 1 against class 0."""
+        if not self.arch.classes:
+            return linear(hidden, self.head[...][np.array(choices)])
+        logits = self.logits(hidden)
+        if self.arch.classes == 1:
+            logits = jnp.concatenate([jnp.zeros_like(logits), logits], axis=-1)
+        return logits[..., np.array(choices)]
 
 
 def _under(prefix: str, weights: dict[str, Any]) -> dict[str, Any]:

@@ -28,7 +28,7 @@ Role = Literal["policy", "judge"]
 
 class ModelConfig(Settings):
     source: str | None = None
-    """A Hub id or a folder, with safetensors weights and a chat template."""
+    """A Hub id or a folder, with safetensors weights."""
     revision: str | None = None
     """A branch, tag or commit on the Hub. A run keeps to the commit that it first resolved."""
     scratch: ScratchConfig | None = None
@@ -90,7 +90,7 @@ class Pretrained(Handle):
             else f"{self.source}@{folder.name}"
         )
 
-    def identity(self) -> str:
+    def identity(self) -> Any:
         return huggingface.content_hash(self.source, self.revision)
 
     @property
@@ -100,6 +100,12 @@ class Pretrained(Handle):
     @property
     def arch(self) -> Architecture:
         return huggingface.read_architecture(read_json(self._descriptions / "config.json"))
+
+    @property
+    def classes(self) -> list[str]:
+        """Those that its config.json names as its `architectures`."""
+        named = read_json(self._descriptions / "config.json").get("architectures")
+        return list(map(str, named)) if isinstance(named, list) else []
 
     def load(self, mesh: Mesh, dtype: str = "float32", texts: Iterable[str] = ()) -> Model:
         return huggingface.load(huggingface.fetch(self.source, self.revision), mesh, dtype)

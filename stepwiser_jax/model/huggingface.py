@@ -1,6 +1,7 @@
 """Fetches Hugging Face models, and reads their config.json and tokenizer."""
 
 import hashlib
+import math
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,15 @@ from etils import epath
 from jax.sharding import Mesh
 from transformers import AutoConfig
 
-from stepwiser_jax.model.architecture import Architecture
+from stepwiser_jax.model.architecture import Architecture, Yarn
 from stepwiser_jax.model.model import Model
 from stepwiser_jax.model.tokenizer import Tokenizer
-from stepwiser_jax.model.weight_files import read_json, read_weights
+from stepwiser_jax.model.weight_files import read_json, read_weights, with_stored_head
 from stepwiser_jax.runtime.errors import Unavailable, UserError, is_passing
 from stepwiser_jax.runtime.hashing import fingerprint
 from stepwiser_jax.store.pins import download, pinned
 
-FAMILIES = ("llama", "qwen2", "qwen3")
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 _FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "model*.safetensors"]
 _DESCRIPTIONS = ["config.json", "stepwiser.json"]
@@ -31,6 +32,7 @@ _FIXED = {
     "partial_rotary_factor": 1,
     "rope_interleaved": False,
     "quantization_config": None,
+    "truncate": True,
 }
 _LLAMA3_ROPE = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
@@ -82,6 +84,7 @@ def content_hash(source: str, revision: str | None) -> str:
 
 def load(folder: Path, mesh: Mesh, dtype: str = "float32") -> Model:
     arch, tokenizer = inspect(folder)
+    arch = with_stored_head(folder, arch)
     return Model(arch, read_weights(folder, arch, mesh, dtype), tokenizer)
 
 
@@ -109,7 +112,7 @@ def read_architecture(written: dict[str, Any], tokens: int | None = None) -> Arc
     for key, value in _FIXED.items():
         if (found := (written | rope).get(key, value)) not in (value, None):
             raise UserError(f"config.json sets {key} to {found!r}, which the decoder doesn't implement")
-    if (kind := rope.get("rope_type", rope.get("type", "default"))) not in ("default", "llama3"):
+    if (kind := rope.get("rope_type", rope.get("type", "default"))) not in ("default", "llama3", "yarn"):
         raise UserError(f"config.json sets rope_type to {kind!r}, which the decoder doesn't implement")
     if set(written.get("layer_types") or ()) - {"full_attention"}:
         raise UserError("config.json sets layer_types other than full_attention, which the decoder lacks")
@@ -119,6 +122,8 @@ def read_architecture(written: dict[str, Any], tokens: int | None = None) -> Arc
         raise UserError(f"config.json is not valid: {' '.join(str(error).split())}") from None
     if tokens and tokens > config.vocab_size:
         raise UserError(f"the tokenizer has {tokens} ids, but the model's vocab_size is {config.vocab_size}")
+    yarn = _read_yarn(config.rope_parameters, config.max_position_embeddings) if kind == "yarn" else None
+    stretched = int(yarn.factor * yarn.original_max_position_embeddings) if yarn else 0
     arch = Architecture(
         family=family,
         layers=config.num_hidden_layers,
@@ -129,14 +134,28 @@ def read_architecture(written: dict[str, Any], tokens: int | None = None) -> Arc
         head_size=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
         vocabulary=config.vocab_size,
         tokens=tokens or config.vocab_size,
-        context=config.max_position_embeddings,
+        context=max(config.max_position_embeddings, stretched),
         tied=config.tie_word_embeddings,
         norm_epsilon=config.rms_norm_eps,
         rope_theta=config.rope_parameters["rope_theta"],
         rope_scaling=tuple(config.rope_parameters[key] for key in _LLAMA3_ROPE) if kind == "llama3" else None,
+        yarn=yarn,
+        window=config.sliding_window if family == "mistral" else None,
     )
     classifies = any(name.endswith("ForTokenClassification") for name in config.architectures or ())
     return arch.with_classes(config.num_labels) if classifies else arch
+
+
+def _read_yarn(rope: dict[str, Any], context: int) -> Yarn:
+    original = rope["original_max_position_embeddings"]
+    factor = rope["factor"] or context / original
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    above, below = rope.get("mscale"), rope.get("mscale_all_dim")
+    attention = rope.get("attention_factor") or (gain(above) / gain(below) if above and below else gain(1))
+    return Yarn(factor, original, rope.get("beta_fast") or 32, rope.get("beta_slow") or 1, attention)
 
 
 def describe_architecture(arch: Architecture) -> dict[str, Any]:
@@ -160,5 +179,6 @@ def describe_architecture(arch: Architecture) -> dict[str, Any]:
         "tie_word_embeddings": arch.tied,
         "rms_norm_eps": arch.norm_epsilon,
         "rope_theta": arch.rope_theta,
-        "rope_scaling": scaling,
+        "rope_scaling": {"rope_type": "yarn", **arch.yarn._asdict()} if arch.yarn else scaling,
+        **({"sliding_window": arch.window} if arch.family == "mistral" else {}),
     }

@@ -20,12 +20,13 @@ class Model:
     tokenizer: Tokenizer
 
     def as_classifier(self, classes: int, mesh: Mesh) -> "Model":
-        """With a head of zeros, unless it has one for as many classes."""
-        if self.arch.classes == classes:
+        """With a head of zeros, unless it has a linear one for as many classes."""
+        if self.arch.classes == classes and self.arch.scorer != "mlp":
             return self
         arch = self.arch.with_classes(classes)
         head = jnp.zeros((classes, arch.hidden), device=shardings(arch, mesh, TRAINING)["head"])
-        return Model(arch, self.weights | {"head": head}, self.tokenizer)
+        body = {name: weight for name, weight in self.weights.items() if not name.startswith("head")}
+        return Model(arch, body | {"head": head}, self.tokenizer)
 
 
 def compute_dtype(precision: Precision, mesh: Mesh) -> str:

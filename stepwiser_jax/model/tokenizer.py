@@ -4,7 +4,7 @@ import functools
 import json
 import re
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,9 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from stepwiser_jax.method.chunks import CLOSE, OPEN
+from stepwiser_jax.method.thinking import THINK
 from stepwiser_jax.runtime.errors import UserError
+from stepwiser_jax.runtime.progress import warn_once
 from stepwiser_jax.store.files import write_bytes
 
 Messages = Sequence[Mapping[str, str]]
@@ -24,14 +26,21 @@ _SLOT = "\U0010fffd{}\U0010fffd"
 """Stands for the text of that number while the chat template is applied."""
 # Some chat templates print today's date, or open a thinking block. Prompts must not change from day to day.
 _TEMPLATE_VARIABLES = {"date_string": "26 Jul 2024", "enable_thinking": False}
+_PLAIN_TEMPLATE = (
+    "{{ bos_token or '' }}"
+    "{% for m in messages %}{{ m.content + (eos_token if m.role == 'assistant' else '\\n\\n') }}{% endfor %}"
+)
 
 
 class Tokenizer:
-    """Wraps a Hugging Face tokenizer that has a chat template."""
+    """Wraps a Hugging Face tokenizer. One with no chat template gets a plain one."""
 
     def __init__(self, wrapped: Any, stop_ids: Iterable[int] = ()) -> None:
-        if not wrapped.chat_template:
-            raise UserError("the model's tokenizer has no chat template; use an instruct model")
+        self.has_template = bool(wrapped.chat_template)
+        if not self.has_template:
+            if wrapped.eos_token_id is None:
+                raise UserError("the model's tokenizer has no chat template, and no token that ends a text")
+            wrapped.chat_template = _PLAIN_TEMPLATE
         self._wrapped = wrapped
         self._full: tokenizers.Tokenizer = wrapped.backend_tokenizer
         self._full.no_truncation()
@@ -42,11 +51,13 @@ class Tokenizer:
         }
         longest_first = sorted(self._controls, key=len, reverse=True)
         self._control_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        self._plain = _plain_encoder(spec)
+        self._plain = _plain_encoder(_without_prefix(spec))
         self._bytes = _token_bytes(self._full, spec)
         self.end_id: int = self._end_of_turn()
         """The id that closes the model's turn."""
         self.stop_ids = frozenset({self.end_id, wrapped.eos_token_id, *stop_ids} - {None})
+        self.start: list[int] = [] if wrapped.bos_token_id is None else [wrapped.bos_token_id]
+        """The token that begins a text, if there is one."""
 
     def __len__(self) -> int:
         return len(self._bytes)
@@ -89,17 +100,57 @@ class Tokenizer:
         """Ids of `text` as it would continue a sequence. Nothing in it becomes a control token."""
         return self._plain.encode(text, add_special_tokens=False).ids
 
+    def encode_alone(self, text: str) -> list[int]:
+        """As `encode`, but as the start of a text, before which some tokenizers put a space."""
+        return self._alone.encode(text, add_special_tokens=False).ids
+
+    @functools.cached_property
+    def _alone(self) -> tokenizers.Tokenizer:
+        return _plain_encoder(json.loads(self._full.to_str()))
+
+    def markup(self, text: str) -> list[int]:
+        """Ids of a fixed `text` of ours, in which control tokens count as such."""
+        return self._fill(text, [])
+
+    def has_controls(self, text: str) -> bool:
+        return bool(self._control_pattern.search(text))
+
+    def token(self, text: str) -> int:
+        """The id of a fixed `text` that must be one token."""
+        if len(ids := self.markup(text)) != 1:
+            raise UserError(f"the model's tokenizer doesn't have {text!r} as one token")
+        return ids[0]
+
+    @functools.cached_property
+    def opened(self) -> str:
+        """The thinking tag with which the chat template opens every reply, or else nothing."""
+        return THINK if self._render(_turns("?")).rstrip().endswith(THINK) else ""
+
     def prompt(self, text: str) -> list[int]:
         """Ids of a chat in which the user has said `text` and the model is about to reply."""
         return self.chat(_turns(text))
 
     def chat(self, messages: Messages) -> list[int]:
         """Ids of a chat in which the model is about to reply."""
-        texts = [message["content"] for message in messages]
-        if not any(map(self._control_pattern.search, texts)):
-            return self._full.encode(self._render(messages), add_special_tokens=False).ids
+        return self._encode_chat(messages, "", lambda turns, _: self._render(turns))
+
+    def run_on(self, messages: Messages, text: str) -> list[int]:
+        """Ids of a chat that `text` continues: no reply is opened, and a final end of text is left out."""
+        end = self._wrapped.eos_token or ""
+
+        def frame(turns: Messages, text: str) -> str:
+            return re.sub(rf"{re.escape(end)}\n?\Z", "", self._render(turns, may_open_reply=False)) + text
+
+        return self._encode_chat(messages, text, frame)
+
+    def _encode_chat(self, messages: Messages, more: str, frame: Callable[[Messages, str], str]) -> list[int]:
+        if not self.has_template:
+            warn_once("the model has no chat template, so it gets its prompt as plain text and a blank line")
+        texts = [*(message["content"] for message in messages), more]
+        if not any(map(self.has_controls, texts)):
+            return self._full.encode(frame(messages, more), add_special_tokens=False).ids
         slots = [{**message, "content": _SLOT.format(at)} for at, message in enumerate(messages)]
-        return self._fill(self._render(slots), texts)
+        return self._fill(frame(slots, _SLOT.format(len(slots))), texts)
 
     def follow_up(self, text: str) -> list[int]:
         """Ids that end the model's reply, have the user say `text`, and open the next reply."""
@@ -126,8 +177,8 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return b"".join(self.pieces(ids)).decode(errors="replace")
 
-    def _render(self, messages: Messages) -> str:
-        opens_reply = messages[-1]["role"] != "assistant"
+    def _render(self, messages: Messages, may_open_reply: bool = True) -> str:
+        opens_reply = may_open_reply and messages[-1]["role"] != "assistant"
         return self._wrapped.apply_chat_template(
             list(messages), tokenize=False, add_generation_prompt=opens_reply, **_TEMPLATE_VARIABLES
         )
@@ -149,21 +200,26 @@ def _is_control(token: dict[str, Any]) -> bool:
     return token["special"] or (bool(re.fullmatch("<.+>", text)) and text not in (OPEN, CLOSE))
 
 
-def _plain_encoder(spec: dict[str, Any]) -> tokenizers.Tokenizer:
-    """A copy of the tokenizer that reads control tokens as text, and puts no space before its input."""
+def _without_prefix(spec: dict[str, Any]) -> dict[str, Any]:
+    """Of a tokenizer that puts no space before its input."""
 
     def without_prefix(node: dict[str, Any]) -> dict[str, Any]:
         changes = {"prepend_scheme": "never", "add_prefix_space": False}
-        if node.get("type") == "Prepend":
+        # transformers converts a tokenizer.model so that a leading space is doubled.
+        if node.get("type") == "Prepend" or node.get("pattern") == {"Regex": r"\A▁"}:
             return {"type": "Sequence", "normalizers": []}
         return node | {key: value for key, value in changes.items() if key in node}
 
-    changed = {
+    return spec | {
         part: json.loads(json.dumps(spec[part]), object_hook=without_prefix)
         for part in ("normalizer", "pre_tokenizer")
     }
+
+
+def _plain_encoder(spec: dict[str, Any]) -> tokenizers.Tokenizer:
+    """A copy of the tokenizer that reads control tokens as text."""
     added = [token | {"special": _is_control(token)} for token in spec["added_tokens"]]
-    encoder = tokenizers.Tokenizer.from_str(json.dumps(spec | changed | {"added_tokens": added}))
+    encoder = tokenizers.Tokenizer.from_str(json.dumps(spec | {"added_tokens": added}))
     encoder.encode_special_tokens = True
     return encoder
 

@@ -4,7 +4,7 @@ import functools
 import json
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from stepwiser_jax.model.architecture import (
     TRAINING,
     Architecture,
+    Scorer,
     Weight,
     Weights,
     abstract_weights,
@@ -41,8 +42,35 @@ _OTHER_SOURCES = {
     "final_norm": "model.norm.weight",
     "head": "lm_head.weight",
 }
+CONVERSION = (
+    'python -c "import glob, torch, safetensors.torch as s; s.save_file({name: tensor.contiguous().clone() '
+    "for file in glob.glob('pytorch_model*.bin') "
+    "for name, tensor in torch.load(file, 'cpu', weights_only=True).items()}, 'model.safetensors')\""
+)
+"""It loads no model class, which would drop a head that it doesn't know."""
 _BIAS = "score.bias"
 """transformers gives a classifier one. Ours has none, which is one of zeros."""
+_SCORER_SOURCES: dict[Scorer, dict[str, str]] = {
+    "linear": {"head": "score.weight"},
+    "biased": {"head": "score.weight", "head_bias": _BIAS},
+    "mlp": {
+        "head": "score.2.weight",
+        "head_bias": "score.2.bias",
+        "head_inner": "score.0.weight",
+        "head_inner_bias": "score.0.bias",
+    },
+    "value": {"head": "v_head.summary.weight", "head_bias": "v_head.summary.bias"},
+}
+
+
+def with_stored_head(folder: Path, arch: Architecture) -> Architecture:
+    """A reward model's config.json names a class of the repository's own, so only the tensors tell its head."""
+    with _tensors(folder) as holder:
+        for scorer in "mlp", "value":
+            if (head := _SCORER_SOURCES[scorer]["head"]) in holder:
+                return arch.with_classes(holder[head].get_slice(head).get_shape()[0], scorer)
+        biased = arch.classes and _BIAS in holder and holder[_BIAS].get_tensor(_BIAS).any()
+        return arch.with_classes(arch.classes, "biased") if biased else arch
 
 
 def read_weights(folder: Path, arch: Architecture, mesh: Mesh, dtype: str) -> Weights:
@@ -50,14 +78,7 @@ def read_weights(folder: Path, arch: Architecture, mesh: Mesh, dtype: str) -> We
     wanted = abstract_weights(arch, mesh, TRAINING, dtype)
     weights: Weights = {}
     sources = {name: _sources(name, arch) for name in describe(arch)}
-    with ExitStack() as stack:
-        try:
-            files = [stack.enter_context(safe_open(path, "numpy")) for path in _weight_files(folder)]
-        except (OSError, SafetensorError) as error:
-            raise UserError(
-                f"a weight file in {folder} is missing or damaged ({error}); download the model again"
-            ) from None
-        holder = {tensor: file for file in files for tensor in file.keys()}  # noqa: SIM118 (not a dict)
+    with _tensors(folder) as holder:
         needed = {tensor for tensors in sources.values() for tensor in tensors}
         unused = {tensor for tensor in holder.keys() - needed if not tensor.endswith("rotary_emb.inv_freq")}
         if arch.tied and {"lm_head.weight", _OTHER_SOURCES["embedding"]} <= holder.keys():
@@ -65,6 +86,8 @@ def read_weights(folder: Path, arch: Architecture, mesh: Mesh, dtype: str) -> We
                 holder[_OTHER_SOURCES[n]].get_tensor(_OTHER_SOURCES[n]) for n in ("head", "embedding")
             )
             unused -= {"lm_head.weight"} if np.array_equal(head, embedding) else set()
+        if arch.classes:  # Some reward models keep the language model's head, and never use it.
+            unused.discard(_OTHER_SOURCES["head"])
         if _BIAS in unused and not holder[_BIAS].get_tensor(_BIAS).any():
             unused.remove(_BIAS)
         if odd := sorted(needed - holder.keys() or unused):
@@ -90,13 +113,13 @@ def stored_tensors(arch: Architecture, weights: Weights) -> Iterator[tuple[str, 
             _sources(name, arch), parts, _stored_shapes(name, weight), strict=True
         ):
             yield tensor, np.ascontiguousarray(part.reshape(shape))
-    if arch.classes:
+    if arch.classes and arch.scorer == "linear":
         yield _BIAS, np.zeros(arch.classes, np.float32)
 
 
 def _sources(name: str, arch: Architecture) -> list[str]:
-    if name == "head" and arch.classes:
-        return ["score.weight"]
+    if name.startswith("head") and arch.classes:
+        return [_SCORER_SOURCES[arch.scorer][name]]
     if name in _OTHER_SOURCES:
         return [_OTHER_SOURCES[name]]
     index, _, part = name.removeprefix("layer").partition("_")
@@ -130,13 +153,28 @@ def _read_part(tensors: list[Any], weight: Weight, dtype: np.dtype, index: tuple
     ]
 
 
+@contextmanager
+def _tensors(folder: Path) -> Iterator[dict[str, Any]]:
+    """The open file that holds each tensor."""
+    with ExitStack() as stack:
+        try:
+            files = [stack.enter_context(safe_open(path, "numpy")) for path in _weight_files(folder)]
+        except (OSError, SafetensorError) as error:
+            raise UserError(
+                f"a weight file in {folder} is missing or damaged ({error}); download the model again"
+            ) from None
+        yield {tensor: file for file in files for tensor in file.keys()}  # noqa: SIM118 (not a dict)
+
+
 def _weight_files(folder: Path) -> list[Path]:
     index = folder / "model.safetensors.index.json"
     if (single := folder / "model.safetensors").exists():
         return [single]
     if not index.exists():
         raise UserError(
-            f"{folder} has no model.safetensors. Pickled weights can run code, so convert them to safetensors first."
+            f"{folder} has no model.safetensors, and pickled weights are never loaded, as they can run code. "
+            "Download the model to a folder (`hf download OWNER/NAME --local-dir FOLDER`), and there, with "
+            f"PyTorch 2.6 or later, run:\n{CONVERSION}"
         )
     if not isinstance(places := read_json(index).get("weight_map"), dict):
         raise UserError(f"{index} has no weight_map; download the model again")

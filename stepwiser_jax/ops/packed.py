@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,27 +22,38 @@ QUERY_BLOCK = 1024
 _LANES = 128
 
 
-def packed_attention(mesh: Mesh, kernel: Kernel, reach: Array) -> Attend:
+class _Sight(NamedTuple):
+    reach: Array
+    positions: Array | None
+    """Only where a sliding window hides something."""
+
+
+def packed_attention(
+    mesh: Mesh, kernel: Kernel, reach: Array, positions: Array | None = None, window: int | None = None
+) -> Attend:
     """Causal attention in which the token at index i of a row is seen by those from i up to `reach[i]`.
 
-    With a prefix tree laid out depth first, `reach` [B, T] is where each token's subtree ends.
+    With a prefix tree laid out depth first, `reach` [B, T] is where each token's subtree ends. With a
+    `window`, a token sees only those whose `positions` are less than that far back.
     """
+    sight = _Sight(reach, positions if window and window < reach.shape[1] else None)
     if kernel == "plain":
-        return lambda q, k, v, _: (_plain(q, k, v, reach), None)
+        return lambda q, k, v, _: (_plain(q, k, v, partial(_visible, sight, window)), None)
 
     @jax.shard_map(mesh=mesh, in_specs=(HEADS, HEADS, HEADS, P(BATCH)), out_specs=HEADS, check_vma=False)
-    def fused(q: Array, k: Array, v: Array, reach: Array) -> Array:
-        rows, length = reach.shape
+    def fused(q: Array, k: Array, v: Array, sight: _Sight) -> Array:
+        rows, length = sight.reach.shape
         padding = [(0, 0), (0, -length % _LANES)]
         heads = [
             jnp.pad(x.reshape(rows, length, -1, x.shape[-1]), [*padding, (0, 0), (0, 0)]) for x in (q, k, v)
         ]
+        reach, positions = jax.tree.map(lambda each: jnp.pad(each, padding), sight)
         # Padding sees itself, so that no softmax is empty.
-        reach = jnp.maximum(jnp.pad(reach, padding), jnp.arange(heads[0].shape[1]) + 1)
+        sight = _Sight(jnp.maximum(reach, jnp.arange(heads[0].shape[1]) + 1), positions)
         attend: Callable[..., Array] = _splash if kernel == "pallas" else _cudnn
-        return attend(*heads, _visible(reach, slice(None)))[:, :length].reshape(q.shape)
+        return attend(*heads, _visible(sight, window, slice(None)))[:, :length].reshape(q.shape)
 
-    return lambda q, k, v, _: (fused(q, k, v, reach), None)
+    return lambda q, k, v, _: (fused(q, k, v, sight), None)
 
 
 @cache
@@ -70,14 +82,18 @@ def packed_probe(arch: AttentionShape, mesh: Mesh, dtype: str, kernel: Kernel) -
     return run(q * 2 * arch.head_size**-0.5, k, v, cotangent, reach)
 
 
-def _visible(reach: Array, queries: slice) -> Array:
+def _visible(sight: _Sight, window: int | None, queries: slice) -> Array:
     """[B, queries, keys up to the last of those]"""
+    reach, positions = sight
     index = jnp.arange(reach.shape[1])
     at, keys = index[queries, None], slice(queries.stop)
-    return (index[keys] <= at) & (at < reach[:, None, keys])
+    visible = (index[keys] <= at) & (at < reach[:, None, keys])
+    if positions is None or window is None:
+        return visible
+    return visible & (positions[:, queries, None] - positions[:, None, keys] < window)
 
 
-def _plain(q: Array, k: Array, v: Array, reach: Array) -> Array:
+def _plain(q: Array, k: Array, v: Array, visible: Callable[[slice], Array]) -> Array:
     def block(q: Array, k: Array, v: Array, at: slice) -> Array:
         # Batch axes first and one matrix per KV head: any other order makes XLA transpose the scores.
         q, k, v = (
@@ -85,9 +101,7 @@ def _plain(q: Array, k: Array, v: Array, reach: Array) -> Array:
             k[:, : at.stop].swapaxes(1, 2),
             v[:, : at.stop].swapaxes(1, 2),
         )
-        scores = (
-            project("bkgtd,bksd->bkgts", q, k) + jnp.where(_visible(reach, at), 0, -jnp.inf)[:, None, None]
-        )
+        scores = project("bkgtd,bksd->bkgts", q, k) + jnp.where(visible(at), 0, -jnp.inf)[:, None, None]
         weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
         attended = project("bkgts,bksd->bkgtd", weights, v) / weights.sum(axis=-1, keepdims=True)
         return attended.transpose(0, 3, 1, 2, 4)

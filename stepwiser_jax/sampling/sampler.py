@@ -96,7 +96,13 @@ class Sampler:
         self, model: Model, mesh: Mesh, config: SamplerConfig, precision: Precision = "auto"
     ) -> None:
         if model.arch.classes:
-            raise UserError("this model is a classifier, so it can't write text")
+            raise UserError(
+                "this model is a classifier, so it can't write text; as a judge it needs a layout"
+            )
+        if model.arch.window:  # The paged kernels see every key, which is the same within the window.
+            model = replace(
+                model, arch=replace(model.arch, context=min(model.arch.context, model.arch.window))
+            )
         self.arch, self.tokenizer, self.counts = model.arch, model.tokenizer, Counts()
         self._config, self._dtype = config, compute_dtype(precision, mesh)
         self._whole_mesh, self._mesh, self._spread = mesh, host_mesh(mesh), spread(model.arch, mesh)

@@ -90,7 +90,7 @@ def target_logprobs(
     decoder: Decoder, batch: Batch, loss: Loss, remat: bool, kernel: Kernel = "plain"
 ) -> Array:
     """[B, T], 0 where nothing is trained. Logits exist for one piece of the rows at a time."""
-    attend = packed_attention(decoder.mesh, kernel, batch.reach)
+    attend = packed_attention(decoder.mesh, kernel, batch.reach, batch.positions, decoder.arch.window)
     hidden, _ = decoder(batch.tokens, batch.positions, attend, remat=remat)
     rows, length = batch.tokens.shape
     is_choice = np.isin(np.arange(decoder.arch.vocabulary), loss.choices)

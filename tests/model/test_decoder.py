@@ -7,14 +7,19 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from etils import epath
 
 from stepwiser_jax.model import huggingface
+from stepwiser_jax.model.checkpoints import Checkpoints, load_architecture
 from stepwiser_jax.model.decoder import Decoder, cast
+from stepwiser_jax.model.model import Model
 from stepwiser_jax.ops import packed
 from stepwiser_jax.ops.linear import linear
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.sampling.requests import Request, Sampling
 from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
+from stepwiser_jax.training.losses import Loss, target_logprobs
+from stepwiser_jax.training.packing import Example, pack, stack
 from tests.tiny import library_attention, plain_logits, torch_model
 
 LLAMA3 = {
@@ -24,6 +29,7 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 4.0, "original_max_position_embeddings": 32}
 
 
 def read(folder, mesh):
@@ -38,6 +44,12 @@ def read(folder, mesh):
         ("llama", {"rope_parameters": LLAMA3 | {"rope_theta": 500.0}}),
         ("qwen2", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
         ("qwen3", {"head_dim": 16}),
+        ("mistral", {"sliding_window": None}),
+        ("qwen2", {"rope_parameters": YARN}),
+        (
+            "llama",
+            {"rope_parameters": YARN | {"beta_fast": 4, "beta_slow": 2, "mscale": 2, "mscale_all_dim": 1}},
+        ),
     ],
 )
 def test_logits_match_transformers(family, changes, tmp_path, mesh):
@@ -48,6 +60,37 @@ def test_logits_match_transformers(family, changes, tmp_path, mesh):
     assert expected.std() > 1
     np.testing.assert_allclose(plain_logits(arch, mesh, weights, tokens), expected, atol=1e-4, rtol=0)
     assert ("head" in weights) != bool(changes.get("tie_word_embeddings"))
+
+
+def test_a_sliding_window_goes_by_position_in_a_packed_tree_and_bounds_what_is_sampled(tiny, tmp_path, mesh):
+    reference = torch_model("mistral", tmp_path, sliding_window=12)
+    arch, weights = read(tmp_path, mesh)
+    trunk, *branches = np.random.default_rng(0).integers(0, 400, (3, 20)).tolist()
+    [batch] = stack(pack([Example(trunk, branch) for branch in branches], 64), 1)
+    found = target_logprobs(Decoder(arch, weights, mesh), batch, Loss(), remat=False)[batch.trained]
+    tokens = torch.tensor([trunk + branch for branch in branches])
+    expected = reference(tokens).logits.log_softmax(-1)[:, 19:-1].gather(2, tokens[:, 20:, None])
+    np.testing.assert_allclose(found, expected.detach().ravel(), atol=1e-4)
+    assert Sampler(Model(arch, weights, tiny.tokenizer), mesh, SamplerConfig(rows=1)).room == 12
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        {"model_type": "mistral", "sliding_window": 99},
+        {
+            "model_type": "qwen2",
+            "max_position_embeddings": 32,
+            "rope_scaling": {"type": "yarn", "factor": 4.0},
+        },
+    ],
+)
+def test_a_window_and_yarn_outlive_a_checkpoint_and_an_export(written, tiny, tmp_path):
+    arch = huggingface.read_architecture(written)
+    assert (arch.window, arch.context) in ((99, 4096 * 32), (None, 128))
+    assert huggingface.read_architecture(huggingface.describe_architecture(arch)) == arch
+    Checkpoints(epath.Path(tmp_path), arch, tiny.tokenizer).close()
+    assert {load_architecture(epath.Path(tmp_path))} == {arch}
 
 
 def test_long_rows_are_attended_to_in_blocks_with_the_same_result(tiny, mesh, monkeypatch):
@@ -99,7 +142,7 @@ def test_rope_settings_are_read_as_transformers_4_and_5_write_them():
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"attention_bias": True}, "attention_bias"),
         ({"mlp_bias": True}, "mlp_bias"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4, "truncate": False}}, "truncate"),
         ({"rope_parameters": {"rope_type": "linear", "factor": 4}}, "linear"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
