@@ -15,9 +15,10 @@ from stepwiser_jax.data.records import Record, clean
 from stepwiser_jax.data.solutions import Fault, Solution
 from stepwiser_jax.judging.interface import StepJudge
 from stepwiser_jax.judging.judge import Judgment, judge_solutions, solution_score
-from stepwiser_jax.judging.loading import find_judge, load_judge
-from stepwiser_jax.method.chunks import split_steps
+from stepwiser_jax.judging.layouts import LayoutName
+from stepwiser_jax.judging.loading import find_judge, is_prompted, load_judge
 from stepwiser_jax.method.paths import PathScore
+from stepwiser_jax.method.traces import split_steps
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.settings import validate
 from stepwiser_jax.sampling.devices import Devices
@@ -59,20 +60,27 @@ class Judge:
         cls,
         source: str | epath.PathLike,
         *,
+        layout: LayoutName | None = None,
+        separator: str | None = None,
+        url: str | None = None,
+        concurrency: int | None = None,
         template: str | None = None,
         force_verdict: bool = False,
         max_tokens: int | None = None,
     ) -> "Judge":
-        """From a run directory, one of its `train_judge` folders, a Hugging Face folder or a Hub id.
+        """From a run directory, one of its `train_judge` folders, a Hugging Face folder or a Hub id; or, with
+        `url`, the name of a server's model. A published judge's `layout` is recognised where that is possible.
 
-        The other arguments change how it is asked. `template` is Jinja text, or the path of a `.jinja` file.
+        The last three arguments change how it is asked. `template` is Jinja text, or the path of a `.jinja` file.
         """
-        handle = find_judge(str(source))
+        where = {"separator": separator, "url": url, "concurrency": concurrency}
+        handle = find_judge(str(source), layout=layout, **where)
         judge = cls(load_judge(handle, None, template, force_verdict, max_tokens))
         # A pickle may be read in another folder, and after the run has trained another judge.
         template = str(absolute(template)) if template and template.endswith(".jinja") else template
         asked = {"template": template, "force_verdict": force_verdict, "max_tokens": max_tokens}
-        judge._origin = handle.name, tuple(asked.items())
+        where["layout"] = getattr(handle, "layout", "prompted" if is_prompted(handle) else None)
+        judge._origin = str(source) if url else handle.name, tuple((asked | where).items())
         _loaded[judge._origin] = judge
         return judge
 

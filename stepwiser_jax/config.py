@@ -7,6 +7,7 @@ import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from stepwiser_jax.data.loading import TaskConfig
+from stepwiser_jax.judging.source import JudgeSource
 from stepwiser_jax.judging.trainable import JudgeConfig
 from stepwiser_jax.method.prompts import Prompts
 from stepwiser_jax.model.handles import Handle, ModelConfig, find_model
@@ -72,7 +73,7 @@ class ReuseConfig(Settings):
     judge: str | None = None
     """What `train_judge` starts from in place of the policy: a run's judge, one of a run's stages, a model folder or
     a Hub id."""
-    trained_judge: str | None = None
+    trained_judge: JudgeSource | None = None
     """A finished judge that `search`, `select` and `train_policy` use in place of this run's own."""
 
     @property

@@ -13,7 +13,6 @@ from stepwiser_jax.config import STAGES, Config
 from stepwiser_jax.data.loading import load_task
 from stepwiser_jax.data.overlap import ProblemSet
 from stepwiser_jax.data.problems import read_problem_texts
-from stepwiser_jax.judging.loading import find_judge
 from stepwiser_jax.model.handles import Handle, Trained, find_model
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.progress import log
@@ -123,7 +122,7 @@ class Workflow:
     def judge(self) -> Handle:
         """The one that guides search and rewards steps."""
         other = self.config.reuse.trained_judge
-        return find_judge(other) if other else Trained(self.folder("train_judge"))
+        return other.find() if other else Trained(self.folder("train_judge"))
 
     @functools.cached_property
     def test(self) -> Hashed[Problem]:

@@ -13,7 +13,7 @@ import numpy as np
 from etils import epath
 
 from stepwiser_jax import pipeline
-from stepwiser_jax.judging import one_pass
+from stepwiser_jax.judging import scorer
 from stepwiser_jax.method import metrics, step_metrics
 from stepwiser_jax.method.chunks import tag
 from stepwiser_jax.model import handles, huggingface
@@ -211,8 +211,8 @@ def install(monkeypatch, home):
         *((stage, "Trainer", Trainer) for stage in (sft, train_judge, train_policy)),
         (train_judge, "load_notes", load_notes),
         (loop, "Checkpoints", Checkpoints),
-        (one_pass, "for_sampling", lambda weights, *_: weights),
-        (one_pass, "class_probabilities", class_probabilities),
+        (scorer, "for_sampling", lambda weights, *_: weights),
+        (scorer, "class_probabilities", class_probabilities),
         # The rest only saves time.
         (metrics, "_means", lambda values, _: np.full(2, np.mean(values))),
         (step_metrics, "RESAMPLES", 20),

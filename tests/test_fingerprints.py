@@ -36,6 +36,9 @@ BASES = {
     "budget": "annotate.stop_when_enough=true annotate.shard_problems=2",
     "critique": "critique.teacher.model=some/teacher critique.lora.rank=2",
     "checks": "task.chains=null task.custom=own.py:Checking critique.worked_checks=true",
+    "published": "label.second_judge.model=some/model label.second_judge.layout=rlhflow "
+    "reuse.trained_judge.model=some/model reuse.trained_judge.layout=rlhflow "
+    "stages=[segment,sft,annotate,label,search]",
     "classifier": "judge.kind=classifier",
     "discriminative": "judge.kind=discriminative",
     "no_analysis": "judge.analysis=false",
@@ -48,6 +51,7 @@ BASES = {
     "generated": "task.chains=null task.custom=own.py:Own",
     "steps": "task.chains=null task.steps=steps.jsonl judge.kind=classifier stages=[label,train_judge,evaluate]",
 }
+JUDGES = "label.second_judge reuse.trained_judge"
 TRAINER = (
     "learning_rate=0.5 schedule=cosine warmup_updates=1 weight_decay=0.5 max_gradient_norm=2 steps=3 lora.rank=4 "
     "micro_batch=2 remat=false attention=plain checkpoint_minutes=0"
@@ -142,6 +146,7 @@ CHANGES = {
             "model=other/teacher temperature=0.5 key_variable=KEY concurrency=1 timeout=1 retries=1",
         ),
     ],
+    "published": [under(JUDGES, "model=other/model")],
     "checks": ["critique.worked_checks=false"],
     "boundaries": ["prompts.teacher_boundaries=L{{problem}}{{lines[0]}}"],
     "plain": ["prompts.base=B.{{problem}} sft.steps=3 model.scratch.layers=2 segment.problems=9"],
@@ -176,6 +181,7 @@ NOT_RUN = {
     "critique.teacher.url": "http://127.0.0.1:9",
 }
 """They need other devices or a server. tests/test_sharding.py compares the results of meshes."""
+SERVER = "url=http://127.0.0.1:9 key_variable=KEY concurrency=1 timeout=1 retries=1"
 
 TASK = """
 from stepwiser_jax import Grade, Task, WorkedCheck
@@ -285,6 +291,7 @@ def test_every_key_is_walked():
         *NOT_RUN,
         "task.tests",
         "task.options",
+        *(each.partition("=")[0] for each in under(JUDGES, f"{SERVER} separator=. layout=trl").split()),
     }
     assert keys - sections - walked == set()
 
@@ -311,6 +318,25 @@ def test_the_mesh_and_a_servers_address_are_in_no_fingerprint(bases, key):
     ]
     served, changed = settings("teacher", *words), settings("teacher", *words, f"{key}={NOT_RUN[key]}")
     assert laid_out(served)[1] == laid_out(changed)[1]
+
+
+def test_a_judges_separator_and_a_served_ones_name_and_layout_are_in_its_fingerprint_but_not_its_address(
+    bases,
+):
+    def names(*changes):
+        found = laid_out(settings("published", *under(JUDGES, " ".join(changes)).split()))[1]
+        return found["label"], found["search"]
+
+    served = "layout=critic url=http://127.0.0.1:8"
+    assert names(served) == names(served, SERVER)
+    others = [
+        "layout=trl",
+        "layout=trl separator=.",
+        "layout=critic",
+        f"{served} layout=prompted",
+        f"{served} model=x",
+    ]
+    assert len({name for each in (served, *others) for name in names(each)}) == 12
 
 
 def recorded(bases):

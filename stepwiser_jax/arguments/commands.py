@@ -10,6 +10,7 @@ from stepwiser_jax.arguments.shared import (
     add_fields,
     add_json,
     add_judge_options,
+    add_judge_source,
     add_task,
     add_threshold,
     count,
@@ -135,6 +136,7 @@ def solve(parser: ArgumentParser) -> None:
     add_task(parser)
     add_fields(parser, "problem", "answer")
     parser.add_argument("--quiet", action="store_true", help="don't show chunks being accepted and rejected")
+    add_judge_source(parser)
 
 
 def select(parser: ArgumentParser) -> None:

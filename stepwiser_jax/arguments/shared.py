@@ -3,6 +3,9 @@
 import argparse
 import math
 from argparse import ArgumentParser
+from typing import get_args
+
+from stepwiser_jax.judging.layouts import LayoutName
 
 JUDGE = "a run directory, an export or other model folder, or a Hub id"
 
@@ -53,7 +56,24 @@ def add_threshold(parser: ArgumentParser) -> None:
     )
 
 
+def add_judge_source(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("a published judge, or one behind a server")
+    group.add_argument(
+        "--layout",
+        choices=get_args(LayoutName),
+        metavar="NAME",
+        help="%(choices)s; by default, what the model's config.json or name tells",
+    )
+    group.add_argument("--separator", help="after each step, for the layout trl; \\n")
+    group.add_argument(
+        "--url",
+        help="an OpenAI-compatible server that has the model --judge; its key is in STEPWISER_JUDGE_KEY",
+    )
+    group.add_argument("--concurrency", type=count, help="requests to that server at once; 32")
+
+
 def add_judge_options(parser: ArgumentParser) -> None:
+    add_judge_source(parser)
     group = parser.add_argument_group("how the judge is prompted")
     group.add_argument("--temperature", type=temperature, default=0.0, help="0, greedy, by default")
     group.add_argument("--seed", type=int, default=0, help="for a temperature above 0")

@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 from etils import epath
 
-from stepwiser_jax.commands.judgments import judge_rows
+from stepwiser_jax.commands.judgments import WHERE, judge_rows
 from stepwiser_jax.data.predictions import (
     Truth,
     from_judgments,
@@ -50,16 +50,17 @@ def evaluate(
     item_fields, prediction_fields = _split(fields)
     items = read_items(data, item_fields)
     if predictions is not None:
-        if (
-            save
-            or options["votes"] > 1
-            or any(options[key] for key in ("template", "force_verdict", "max_tokens"))
-        ):
-            raise UserError("--save, --votes, --template, --force-verdict and --max-tokens need --judge")
+        given = options | {"save": save, "votes": options["votes"] > 1}
+        if idle := [
+            key for key in ("save", "votes", "template", "force_verdict", "max_tokens", *WHERE) if given[key]
+        ]:
+            raise UserError(f"options such as --{idle[0].replace('_', '-')} need --judge")
         seen = problems_seen(items, trained_on)
         said = read_predictions(predictions, items, prediction_fields, options["threshold"])
     else:
-        seen = problems_seen(items, [*trained_on, *([judge] if judge and is_run(judge) else [])])
+        seen = problems_seen(
+            items, [*trained_on, *([judge] if judge and not options["url"] and is_run(judge) else [])]
+        )
         if save:
             _reserve(epath.Path(save).expanduser())
         with judge_rows(judge or "", items, stop_at_error=True, resume=True, **options) as judged:

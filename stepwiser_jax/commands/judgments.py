@@ -18,19 +18,26 @@ from stepwiser_jax.runtime.progress import log, progress, warn_once
 from stepwiser_jax.store.files import Row
 from stepwiser_jax.store.folders import Folder, scratch_folder
 
-_CODE = 1
+_CODE = 2
 """Raise it when a judge's replies change, so that no command resumes from older ones."""
+WHERE = ("layout", "separator", "url", "concurrency")
+"""The options that say, with --judge, which judge is meant. The others change how it is asked."""
 
 
-def open_judge(source: str, decoding: Decoding, **changes: Any) -> tuple[Handle, StepJudge]:
+def open_judge(source: str, decoding: Decoding, **options: Any) -> tuple[Handle, StepJudge]:
     """The judge that a command's shared options name."""
     tune_process()
-    judge = load_judge(handle := find_judge(source), **changes)
+    handle = find_judge(source, **{name: options[name] for name in WHERE})
+    judge = load_judge(handle, **_changes(options))
     if decoding.votes > 1 and not (judge.samples and decoding.temperature):
         raise UserError(
             "--votes would all be the same: they need a generative judge, at a temperature above 0"
         )
     return handle, judge
+
+
+def _changes(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in WHERE}
 
 
 @contextmanager
@@ -43,11 +50,11 @@ def judge_rows(
     seed: int,
     votes: int,
     threshold: float | None = None,
-    **changes: Any,
+    **options: Any,
 ) -> Iterator[Iterator[Row]]:
     """With `resume`, each shard is stored until the caller has written its results."""
     decoding = Decoding(seed, temperature, votes)
-    handle, judge = open_judge(source, decoding, **changes)
+    handle, judge = open_judge(source, decoding, **options)
     folder = None
     if resume:
         asked = [
@@ -55,7 +62,7 @@ def judge_rows(
             for each in solutions
         ]
         inputs = {
-            "judge": judge_identity(handle, **changes),
+            "judge": judge_identity(handle, **_changes(options)),
             "solutions": fingerprint(*map(fingerprint, asked)),
         }
         folder = scratch_folder(

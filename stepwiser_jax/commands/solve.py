@@ -5,6 +5,7 @@ import sys
 from contextlib import closing
 from typing import Any
 
+from stepwiser_jax.commands.judgments import WHERE
 from stepwiser_jax.data.problems import read_questions
 from stepwiser_jax.data.records import clean
 from stepwiser_jax.judging.loading import find_judge, load_judge
@@ -33,6 +34,7 @@ def solve(
     fields: list[tuple[str, str]],
     **settings: Any,
 ) -> None:
+    where = {name: settings.pop(name) for name in WHERE}
     config = validate(
         solving.SolveConfig, {name: value for name, value in settings.items() if value is not None}
     )
@@ -42,6 +44,8 @@ def solve(
         raise UserError("give --policy, unless --judge is a run directory, whose own policy is then used")
     if not judge and config.method not in UNGUIDED:
         raise UserError(f"{config.method} needs --judge")
+    if not judge and any(where.values()):
+        raise UserError("--layout, --separator, --url and --concurrency need --judge")
     problems = read_questions(file, dict(fields)) if file else [(0, Problem(clean(problem or ""), ""))]
     checks = task or config.method in PICKERS or any(each.answer for _, each in problems)
     with closing(find_checker(task, policy, judge) if checks else Task({})) as checker:
@@ -49,7 +53,7 @@ def solve(
         writer = find_policy(policy).load(Devices(), config.max_tokens)
         if not any(writer.fits(each.text) for _, each in problems):
             raise UserError(f"the problem fills the policy's context of {writer.sampler.arch.context} tokens")
-        guide = load_judge(find_judge(judge)) if judge and config.method not in UNGUIDED else None
+        guide = load_judge(find_judge(judge, **where)) if judge and config.method not in UNGUIDED else None
         watch = None if quiet else Watcher(lambda line: print(line, file=sys.stderr, flush=True))
         texts, grades = [each.text for _, each in problems], []
         for (key, each), result in zip(

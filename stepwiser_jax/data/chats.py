@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from stepwiser_jax.data.records import Record
+from stepwiser_jax.method.thinking import with_thinking
 from stepwiser_jax.runtime.progress import warn_once
 
 
@@ -29,10 +30,12 @@ def read_chat(record: Record, turns: Any) -> Chat:
 
 
 def content(value: Any) -> Any:
-    """The text of a turn, or of one of a server's choices. Anything else comes back as it is."""
+    """The text of a turn, or of one of a server's choices, with any thinking. Anything else comes back as it is."""
     if isinstance(value, dict):
         name = next((name for name in ("content", "value", "text", "message") if name in value), None)
-        return content(value[name]) if name else value
+        said = content(value[name]) if name else value
+        thinking = value.get("reasoning_content") or (value.get("reasoning") if name == "content" else None)
+        return with_thinking(thinking, said or "") if thinking and isinstance(said, str | None) else said
     if isinstance(value, list) and all(
         isinstance(part, dict) and type(part.get("text")) is str for part in value
     ):

@@ -7,6 +7,9 @@ from stepwiser_jax.data.answers import number_text
 from stepwiser_jax.data.chats import content, is_chat, read_chat
 from stepwiser_jax.data.fields import CHAT, CUT_OFF, RESPONSE
 from stepwiser_jax.data.records import Record, Renames, clean
+from stepwiser_jax.method.thinking import END_THINK, with_thinking
+
+_THINKING = "reasoning_content"
 
 
 class Response(NamedTuple):
@@ -82,7 +85,11 @@ def _under(row: Record, name: str) -> list[Response]:
     entries = row.listed(name)
     if not entries or (is_chat(entries) and not _all_replies(name, entries)):
         return [_response(row, name, row.fields[name] if entries is None else entries or None)]
-    lists = {each: own for each in (name, *CUT_OFF) if len(own := row.listed(each) or []) == len(entries)}
+    lists = {
+        each: own
+        for each in (name, _THINKING, *CUT_OFF)
+        if len(own := row.listed(each) or []) == len(entries)
+    }
     shares = ({each: own[at] for each, own in lists.items()} for at in range(len(entries)))
     return [
         _response(Record(row.fields | share, row.place), name, share[name])._replace(fields=share)
@@ -105,6 +112,8 @@ def _response(row: Record, name: str, value: Any) -> Response:
     if type(text) in (int, float):
         text = number_text(text)
     text = "" if text is None else Record({name: text}, row.place).text(name)
+    if END_THINK not in text and (thinking := row.fields.get(_THINKING)):
+        text = clean(with_thinking(thinking, text))
     return Response(text, None, truncated, several_turns)
 
 

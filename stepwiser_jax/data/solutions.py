@@ -15,7 +15,7 @@ from stepwiser_jax.data.records import Record, Renames
 from stepwiser_jax.data.responses import Response, has_response, read_responses
 from stepwiser_jax.data.shapes import flatten
 from stepwiser_jax.data.sources import read_named
-from stepwiser_jax.method.chunks import split_steps
+from stepwiser_jax.method.traces import split_steps
 from stepwiser_jax.runtime.errors import UserError
 
 Fault = Literal["empty", "no_problem", "several_turns", "too_many_steps"]

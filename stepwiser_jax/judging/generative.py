@@ -12,12 +12,13 @@ from stepwiser_jax.judging.interface import Decoding, Key, Query, Reply
 from stepwiser_jax.judging.stepwise import StepQueue
 from stepwiser_jax.judging.trainable import CLOSING_TOKENS, JudgeConfig, TokenReply, may_fit
 from stepwiser_jax.method.prompts import judge_prompt
+from stepwiser_jax.method.thinking import END_THINK, after_thinking, is_thinking
 from stepwiser_jax.method.verdicts import BOX, VERDICTS, parse_verdict
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.progress import warn_once
 from stepwiser_jax.sampling.requests import Request, Rollout, Sampling
 from stepwiser_jax.sampling.sampler import Sampler
-from stepwiser_jax.training.packing import Example
+from stepwiser_jax.training.packing import Example, shared_start
 
 Prompts = Mapping[Key, Sequence[int]]
 
@@ -32,7 +33,7 @@ class GenerativeJudge:
         self._context = min(config.context, sampler.arch.context) - CLOSING_TOKENS
         self.longest_prompt = config.longest_prompt(sampler.arch.context)
         positive, negative = (sampler.tokenizer.encode(VERDICTS[side]) for side in (True, False))
-        if (fork := _shared(positive, negative)) == min(len(positive), len(negative)):
+        if (fork := shared_start(positive, negative)) == min(len(positive), len(negative)):
             raise UserError("the model's tokenizer can't tell Positive from Negative")
         self._box = positive[:fork]
         self.choices: tuple[int, ...] = (positive[fork], negative[fork])
@@ -88,7 +89,7 @@ class GenerativeJudge:
         """What a prompt shares with the previous step's is taken to be cached."""
         earlier = self.prompt(query.problem, query.steps[:-1]) if replies and query.wanted.start else []
         return [
-            replace(reply, tokens=reply.tokens + len(prompt) - _shared(before, prompt))
+            replace(reply, tokens=reply.tokens + len(prompt) - shared_start(before, prompt))
             for reply, (before, prompt) in zip(replies, itertools.pairwise([earlier, *prompts]), strict=False)
         ]
 
@@ -105,17 +106,14 @@ class GenerativeJudge:
         asked: dict[Key, list[int]] = {}
         # By the id of a verdict's request: the analysis, its lead, and the reply unless that is forced.
         waiting: dict[Key, tuple[Rollout, tuple[list[int], list[int]], TokenReply | None]] = {}
+        # By the id of the request that goes on: a reply that was stopped by a box within its thinking.
+        thinking: dict[Key, Rollout] = {}
 
         def ask(prompts: Prompts) -> list[Request]:
             asked.update({key: list(prompt) for key, prompt in prompts.items()})
             if forced and not self.config.analysis:
                 return [ask_verdict(Rollout(key, [], [], "length"), None) for key in prompts]
-            return [
-                Request(
-                    key, prompt, min(self.config.reply_tokens, self._context - len(prompt)), unrestricted=True
-                )
-                for key, prompt in prompts.items()
-            ]
+            return [Request(key, each, self._room(each), unrestricted=True) for key, each in prompts.items()]
 
         def ask_verdict(analysis: Rollout, written: TokenReply | None) -> Request:
             """One more token, limited to the two verdicts, gives the score."""
@@ -127,7 +125,16 @@ class GenerativeJudge:
             if rollout.id in waiting:
                 analysis, lead, written = waiting.pop(rollout.id)
                 reply = written or self._as_forced(asked[analysis.id], analysis, *lead, rollout)
-                return ask(then(analysis.id, replace(reply, score=self._score(rollout, temperature))))
+                score = chance_of(self.choices[0], rollout, temperature)
+                return ask(then(analysis.id, replace(reply, score=score)))
+            if start := thinking.pop(rollout.id, None):
+                tokens, logprobs = start.tokens + rollout.tokens, start.logprobs + rollout.logprobs
+                rollout = Rollout(start.id, tokens, logprobs, rollout.stop)
+            if rollout.stop == "text" and is_thinking(self._text(rollout.tokens)):
+                prompt, drawn = asked[rollout.id], len(rollout.tokens)
+                if room := self._room(prompt) - drawn:
+                    thinking[key := (*rollout.id, "thinking", drawn)] = rollout
+                    return [Request(key, prompt + rollout.tokens, room, unrestricted=True)]
             written = None if forced else self._as_written(asked[rollout.id], rollout)
             if written and written.verdict is None and self._prompted:
                 warn_once("the judge doesn't always end with a verdict, and is then asked for one")
@@ -139,10 +146,13 @@ class GenerativeJudge:
         sampling = Sampling(seed, temperature, stop_text=BOX if forced else None, choices=self.choices)
         return self.sampler.stream(ask(prompts), sampling, follow)
 
+    def _room(self, prompt: Sequence[int]) -> int:
+        return min(self.config.reply_tokens, self._context - len(prompt))
+
     def _as_written(self, prompt: list[int], rollout: Rollout) -> TokenReply:
-        text = self.sampler.tokenizer.decode(rollout.tokens)
+        said = after_thinking(text := self._text(rollout.tokens))
         well_formed = rollout.stop == "end" and (self.config.analysis or not _before_box(text))
-        verdict = parse_verdict(text) if well_formed else None
+        verdict = parse_verdict(said) if well_formed else None
         example = Example(prompt, rollout.tokens, sampled_logprobs=rollout.logprobs)
         analysis = text.strip() if verdict is None else _before_box(text)
         return TokenReply(verdict, None, analysis, tokens=len(example.response), example=example)
@@ -157,7 +167,7 @@ class GenerativeJudge:
             restricted=[False] * len(kept + added) + [True],
             sampled_logprobs=rollout.logprobs[: len(kept)] + [0.0] * len(added) + draw.logprobs,
         )
-        analysis = _before_box(self.sampler.tokenizer.decode(kept + added))
+        analysis = _before_box(self._text(kept + added))
         verdict = draw.tokens[0] == self.choices[0]
         return TokenReply(
             verdict,
@@ -174,6 +184,8 @@ class GenerativeJudge:
         tokens = rollout.tokens[:-1] if rollout.stop == "end" else rollout.tokens
         pieces = tokenizer.pieces(tokens)
         data, ends = b"".join(pieces), [0, *itertools.accumulate(map(len, pieces))]
+        if forced and is_thinking(self._text(tokens)):
+            return tokens, tokenizer.markup(f"\n{END_THINK}\n\n") + self._box
         if forced and rollout.stop != "text":
             return tokens, tokenizer.encode("\n" if self.config.analysis else "") + self._box
         if data.endswith(BOX.encode()) and tokenizer.decode(self._box) == BOX:
@@ -188,17 +200,18 @@ class GenerativeJudge:
             :4
         ] + self._box
 
-    def _score(self, draw: Rollout, temperature: float) -> float:
-        drawn, other = math.exp(draw.logprobs[0]), -math.expm1(draw.logprobs[0])
-        # Raising both to the temperature undoes it.
-        drawn, other = drawn ** (temperature or 1), max(other, 0.0) ** (temperature or 1)
-        return (drawn if draw.tokens[0] == self.choices[0] else other) / (drawn + other)
+    def _text(self, tokens: Sequence[int]) -> str:
+        """With the think tag that the chat template has opened. A judge that we tuned was not taught to close it."""
+        tokenizer = self.sampler.tokenizer
+        return (tokenizer.opened if self._prompted else "") + tokenizer.decode(tokens)
 
 
-def _shared(one: Sequence[int], other: Sequence[int]) -> int:
-    """The length of their common start."""
-    pairs = enumerate(zip(one, other, strict=False))
-    return next((at for at, (ours, theirs) in pairs if ours != theirs), min(len(one), len(other)))
+def chance_of(token: int, draw: Rollout, temperature: float) -> float:
+    """At a temperature of 1, from a draw between that token and one other."""
+    drawn, other = math.exp(draw.logprobs[0]), -math.expm1(draw.logprobs[0])
+    # Raising both to the temperature undoes it.
+    drawn, other = drawn ** (temperature or 1), max(other, 0.0) ** (temperature or 1)
+    return (drawn if draw.tokens[0] == token else other) / (drawn + other)
 
 
 def _before_box(text: str) -> str:

@@ -6,9 +6,11 @@ from typing import Any
 from stepwiser_jax.judging.generative import GenerativeJudge
 from stepwiser_jax.judging.interface import StepJudge
 from stepwiser_jax.judging.one_pass import OnePassJudge
+from stepwiser_jax.judging.published import load_published, template_of
+from stepwiser_jax.judging.source import JudgeSource, Published, Served
 from stepwiser_jax.judging.trainable import JudgeConfig, TrainableJudge
 from stepwiser_jax.method.prompts import Prompts
-from stepwiser_jax.model.handles import Handle, Pretrained, Trained, find_model
+from stepwiser_jax.model.handles import Handle, Pretrained, Trained
 from stepwiser_jax.model.model import Model, Precision
 from stepwiser_jax.runtime.errors import UserError
 from stepwiser_jax.runtime.progress import log
@@ -37,15 +39,14 @@ def make_judge(
     model: Model, config: JudgeConfig, template: str, devices: Devices, prompted: bool = False
 ) -> TrainableJudge:
     if config.one_pass:
-        attention = devices.config.attention if devices.config else "auto"
-        return OnePassJudge(model, devices.mesh, template, config, devices.precision, attention)
+        return OnePassJudge(model, devices.mesh, template, config, devices.precision, devices.attention)
     return GenerativeJudge(devices.sampler(model, config.context), template, config, prompted)
 
 
-def find_judge(source: str) -> Handle:
-    if isinstance(handle := find_model(source, "judge"), Trained) and "judge" not in handle.card:
-        raise UserError(f"{source} holds a policy, not a judge")
-    return handle
+def find_judge(source: str, **where: Any) -> Handle:
+    """`where` has any other fields of `JudgeSource`. None stands for the default."""
+    given = {name: value for name, value in where.items() if value is not None}
+    return validate(JudgeSource, {"model": source, **given}).find()
 
 
 def is_prompted(handle: Handle | None) -> bool:
@@ -55,6 +56,8 @@ def is_prompted(handle: Handle | None) -> bool:
 
 def judge_identity(handle: Handle, **changes: Any) -> list[Any]:
     """All that the replies of `load_judge` rest on. A run's summary tells two trainings with the same inputs apart."""
+    if isinstance(handle, Published | Served):
+        return [handle, handle.name, template_of(handle.layout, changes["template"]), changes["max_tokens"]]
     card = validate(Card, handle.card.get("judge", {})).asked_with(**changes)
     summary = handle.folder.summary if isinstance(handle, Trained) else None
     return [handle, summary, card.model_dump(), changes["template"] is None]
@@ -67,7 +70,9 @@ def load_judge(
     force_verdict: bool = False,
     max_tokens: int | None = None,
 ) -> StepJudge:
-    """A model with no card is prompted in the default way."""
+    """A model with no card and no layout is prompted in the default way."""
+    if isinstance(handle, Published | Served):
+        return load_published(handle, devices, template, force_verdict, max_tokens)
     card = validate(Card, handle.card.get("judge", {})).asked_with(template, force_verdict, max_tokens)
     devices = replace(devices or Devices(), precision=card.precision)
     log.info(f"judge: {handle.name}")

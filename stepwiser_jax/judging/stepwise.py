@@ -68,9 +68,13 @@ class StepQueue(Generic[P]):
 
 
 def majority(replies: Sequence[Reply]) -> Reply:
-    """The first reply on the winning side, with the mean score of all that have a verdict. That breaks a tie."""
-    if not (cast := [reply for reply in replies if reply.verdict is not None]):
+    """The first reply on the winning side, with the mean score of all that have a verdict. That breaks a tie.
+
+    Among several votes, one that has no score counts as 0 or 1.
+    """
+    if len(replies) == 1 or not (cast := [reply for reply in replies if reply.verdict is not None]):
         return replies[0]
-    score, lead = fmean(reply.score or 0 for reply in cast), sum(1 if reply.verdict else -1 for reply in cast)
+    score = fmean(bool(reply.verdict) if reply.score is None else reply.score for reply in cast)
+    lead = sum(1 if reply.verdict else -1 for reply in cast)
     verdict = lead > 0 if lead else score >= 0.5
     return replace(next(reply for reply in cast if reply.verdict == verdict), score=score)

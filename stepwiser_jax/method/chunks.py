@@ -4,7 +4,7 @@ import bisect
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 OPEN, CLOSE = "<chunk>", "</chunk>"
@@ -46,12 +46,12 @@ def segment(solution: str) -> list[str]:
     return list(map("".join, chunks)) if previous else []
 
 
-def ends_step(start: str) -> bool:
+def ends_step(start: str, split: Callable[[str], list[str]] = segment) -> bool:
     """Whether a sentence on the line after the `start` of a solution would be a new step."""
     rest = _BLOCK_EDGE.findall(start, max(_blocks(start), default=-1) + 1)
     return (
         not any(edge.startswith(_OPENERS) for edge in rest)
-        and len(segment(f"{start}Next.")) > len(segment(start)) > 0
+        and len(split(f"{start}Next.")) > len(split(start)) > 0
     )
 
 
@@ -142,13 +142,6 @@ def find_chunks(pieces: Sequence[bytes]) -> list[Chunk]:
     ]
     spans = itertools.pairwise([0, *starts[1:], len(data)])
     return _as_chunks(pieces, [(start, start + len(data[start:end].rstrip())) for start, end in spans])
-
-
-def split_steps(solution: str) -> list[str]:
-    """At its chunk tags if it starts with one, and otherwise by rule."""
-    if solution.lstrip().startswith(OPEN):
-        return [chunk.text for chunk in find_chunks([solution.encode()])]
-    return segment(solution)
 
 
 def find_paragraphs(pieces: Sequence[bytes]) -> list[Chunk]:

@@ -1,6 +1,7 @@
 """The policy's, the judges' and the teacher's prompts, as Jinja templates that users can replace."""
 
 import functools
+import re
 from collections.abc import Sequence
 
 import jinja2
@@ -42,6 +43,15 @@ I will give you a solution to this problem, one chunk at a time. Reply + to a ri
 
 Problem: {{ problem }}"""
 
+CRITIC = """\
+Below are a problem and a solution, whose steps are tagged with numbers from 0. Check the steps in order, for \
+explicit errors of logic or arithmetic. The solution may be unfinished, which is no error. End with the tag's \
+number of the first wrong step in \\boxed{}, or with \\boxed{-1} if no step is wrong.
+
+Problem: {{ problem }}
+{% for step in steps %}
+<step_{{ loop.index0 }}>{{ step }}</step_{{ loop.index0 }}>{% endfor %}"""
+
 _BASE = """\
 Solve the problem step by step, and put the final answer in \\boxed{}.
 
@@ -68,7 +78,7 @@ Solution:
 {% for line in lines %}[{{ loop.index }}] {{ line }}
 {% endfor %}"""
 
-_SAMPLES = {"problem": "?", "chunk": "?", "previous": ["?"], "solution": "?", "lines": ["?"]}
+_SAMPLES = {"problem": "?", "chunk": "?", "previous": ["?"], "solution": "?", "lines": ["?"], "steps": ["?"]}
 _NEEDS = {
     "judge": "chunk",
     "verdict_only": "chunk",
@@ -104,19 +114,23 @@ class Prompts(Settings):
     @classmethod
     def _read_and_check(cls, template: str, info: pydantic.ValidationInfo) -> str:
         required = {"problem", _NEEDS.get(info.field_name or "", "problem")}
-        allowed = required | {"previous"} if "chunk" in required else required
-        try:
-            if template.endswith(".jinja"):
-                template = read_text(epath.Path(template).expanduser())
-            used = jinja2.meta.find_undeclared_variables(_JINJA.parse(template))
-            if not required <= used <= allowed:
-                raise ValueError(
-                    f"must use {sorted(required)} and may use {sorted(allowed)}, but uses {sorted(used)}"
-                )
-            _compile(template).render(_SAMPLES)
-        except jinja2.TemplateError as error:
-            raise ValueError(f"can't use the template: {error}") from None
-        return template
+        return read_template(template, required, required | {"previous"} if "chunk" in required else required)
+
+
+def read_template(template: str, required: set[str], allowed: set[str]) -> str:
+    """From its text, or the path of a `.jinja` file. Raises ValueError."""
+    try:
+        if template.endswith(".jinja"):
+            template = read_text(epath.Path(template).expanduser())
+        used = jinja2.meta.find_undeclared_variables(_JINJA.parse(template))
+        if not required <= used <= allowed:
+            raise ValueError(
+                f"must use {sorted(required)} and may use {sorted(allowed)}, but uses {sorted(used)}"
+            )
+        _compile(template).render(_SAMPLES)
+    except jinja2.TemplateError as error:
+        raise ValueError(f"can't use the template: {error}") from None
+    return template
 
 
 def policy_prompt(template: str, problem: str) -> str:
@@ -133,3 +147,8 @@ def judge_prompt(template: str, problem: str, steps: Sequence[str]) -> str:
     """Asks about the last of `steps`."""
     *previous, chunk = (escape(step.strip()) for step in steps)
     return _compile(template).render(problem=escape(problem), previous=previous, chunk=chunk)
+
+
+def critic_prompt(template: str, problem: str, steps: Sequence[str]) -> str:
+    problem, *steps = (re.sub(r"<(?=/?step_\d+>)", "&lt;", text.strip()) for text in (problem, *steps))
+    return _compile(template).render(problem=problem, steps=steps)

@@ -13,6 +13,8 @@ from etils import epath
 
 from stepwiser_jax.config import Config
 from stepwiser_jax.data.loading import load_task
+from stepwiser_jax.judging.loading import load_judge
+from stepwiser_jax.judging.source import JudgeSource
 from stepwiser_jax.model.architecture import TRAINING, shardings
 from stepwiser_jax.model.checkpoints import Checkpoints, load_model
 from stepwiser_jax.model.handles import find_model
@@ -47,6 +49,7 @@ def check(config: Config, show: Callable[[str], None]) -> None:
             checks.storage,
             checks.data,
             *([checks.teacher] if checks.teachers else []),
+            *([checks.judge] if checks.judges else []),
             checks.model,
             checks.kernels,
             checks.checkpoint,
@@ -116,6 +119,17 @@ class _Checks:
             + (f"answers at {each.public_url}" if each.url else "is at hand, and the mesh divides it")
             for each in self.teachers
         )
+
+    @property
+    def judges(self) -> list[JudgeSource]:
+        """Those that are behind a server."""
+        named = self._config.label.second_judge, self._config.reuse.trained_judge
+        return [each for each in named if each and each.url]
+
+    def judge(self) -> str:
+        for each in self.judges:
+            load_judge(each.find())
+        return "; ".join(f"{each.model} answers at {each.public_url}" for each in self.judges)
 
     def model(self) -> str:
         self._model = self._config.starting_model().load(self._mesh, texts=self._texts)

@@ -11,7 +11,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from stepwiser_jax.config import STAGES, Config
-from stepwiser_jax.judging.one_pass import batch_shape, class_probabilities
+from stepwiser_jax.judging.rows import ROW, row_length
+from stepwiser_jax.judging.scorer import class_probabilities
 from stepwiser_jax.model.architecture import SAMPLING, TRAINING, Architecture, abstract_weights
 from stepwiser_jax.model.heads import spread
 from stepwiser_jax.model.model import compute_dtype
@@ -176,14 +177,14 @@ class Layout:
     def _scoring(self, arch: Architecture, resident: Resident) -> Iterator[Program]:
         yield self._moving("judge_", arch, resident)
         c, mesh = self.config, self._host
-        rows, length = batch_shape(c.judge.longest_prompt(arch.context))
+        length = row_length(max(ROW, c.judge.longest_prompt(arch.context)))
         static = (
             spread(arch, mesh),
             mesh,
             self._kernel(arch, c.sampler.attention),
             tuple(range(c.judge.classes)),
         )
-        batch = _by_row(mesh, next(stack([empty_row(length)], rows)))
+        batch = _by_row(mesh, next(stack([empty_row(length)], 1)))
         yield Program(
             "judge_scores", resident, class_probabilities, (*static, self._sampler_state(arch)[0], batch)
         )

@@ -38,7 +38,7 @@ def architectures(config: Config) -> Shapes:
         policy,
         judge.with_classes(config.judge.classes) if config.judge.kind == "classifier" else judge,
         named(teacher.model) if teacher and not teacher.url and config.computes("segment") else None,
-        named(config.reuse.trained_judge),
+        named(guide.model) if (guide := config.reuse.trained_judge) and not guide.url else None,
         named(critic.model) if critic and not critic.url and config.computes("critique") else None,
     )
 

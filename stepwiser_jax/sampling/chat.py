@@ -2,12 +2,13 @@
 
 import re
 import urllib.parse
-from collections.abc import Mapping
-from typing import Annotated, Literal, NamedTuple, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Literal, NamedTuple, Protocol, Self
 
 import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from stepwiser_jax.method.thinking import after_thinking
 from stepwiser_jax.model.handles import Handle
 from stepwiser_jax.model.tokenizer import Messages
 from stepwiser_jax.runtime.hashing import seed_of
@@ -19,9 +20,9 @@ from stepwiser_jax.sampling.sampler import Sampler
 Key = tuple[str | int, ...]
 
 
-class ChatConfig(Settings):
+class ServerConfig(Settings):
     model: str
-    """The server knows the model by this name. With no `url`, it is a Hub id or a folder, run on our own devices."""
+    """The server knows the model by this name. With no `url`, it is a Hub id, a folder or a run, on our own devices."""
     url: Annotated[str | None, SPEED_ONLY] = None
     """An OpenAI-compatible server answers here, as at `http://localhost:8000/v1`. A token in the path is not stored."""
     key_variable: Annotated[str, SPEED_ONLY] = "STEPWISER_TEACHER_KEY"
@@ -32,13 +33,9 @@ class ChatConfig(Settings):
     """A request is made again after this many seconds of silence."""
     retries: Annotated[NonNegativeInt, SPEED_ONLY] = 8
     """A request that times out, breaks off or finds the server busy is repeated up to this many times."""
-    temperature: NonNegativeFloat = 0.7
-    """Replies are drawn at this temperature. A model that refuses it draws at its own, with a warning."""
-    max_tokens: PositiveInt = 8192
-    """A reply is cut off after this many tokens, a reasoning model's hidden ones included."""
 
     @pydantic.model_validator(mode="after")
-    def _stores_no_secret(self) -> "ChatConfig":
+    def _stores_no_secret(self) -> Self:
         if self.url:
             parts = urllib.parse.urlsplit(self.url)
             if parts.scheme not in ("http", "https") or not parts.hostname:
@@ -71,21 +68,38 @@ class ChatConfig(Settings):
         return self.public_url
 
 
+class ChatConfig(ServerConfig):
+    temperature: NonNegativeFloat = 0.7
+    """Replies are drawn at this temperature. A model that refuses it draws at its own, with a warning."""
+    max_tokens: PositiveInt = 8192
+    """A reply is cut off after this many tokens, a reasoning model's hidden ones included."""
+
+
+class Token(NamedTuple):
+    text: str
+    logprob: float
+    rivals: Sequence[tuple[str, float]]
+    """The likeliest tokens in its place, with their log-probabilities."""
+
+
 class Answer(NamedTuple):
     text: str
-    """The reply; or, if the prompt was refused, the reason."""
+    """The reply, which starts with any thinking between its tags; or, if the prompt was refused, the reason."""
     fault: Literal["cut_off", "empty", "refused"] | None
     prompt_tokens: int = 0
     reply_tokens: int = 0
+    tokens: Sequence[Token] = ()
+    """If they were asked for, and the server gives them."""
 
     @classmethod
-    def of(cls, text: str, cut_off: bool, *tokens: int) -> "Answer":
-        return cls(text, "cut_off" if cut_off else None if text.strip() else "empty", *tokens)
+    def of(cls, text: str, cut_off: bool, prompt_tokens: int = 0, reply_tokens: int = 0) -> "Answer":
+        said = after_thinking(text).strip()
+        return cls(text, "cut_off" if cut_off else None if said else "empty", prompt_tokens, reply_tokens)
 
 
 class Chat(Protocol):
-    def reply(self, chats: Mapping[Key, Messages]) -> list[Answer]:
-        """In order. A chat's key decides a local model's random stream."""
+    def reply(self, chats: Mapping[Key, Messages], sampling: Sampling | None = None) -> list[Answer]:
+        """In order. A chat's key decides a local model's random stream. `sampling` replaces the config's."""
 
 
 def open_chat(config: ChatConfig, model: Handle | None, devices: Devices, seed: int) -> Chat:
@@ -105,7 +119,7 @@ class LocalChat:
         self._sampler, self._max_tokens = sampler, config.max_tokens
         self._sampling = Sampling(seed_of(seed, "teacher"), config.temperature)
 
-    def reply(self, chats: Mapping[Key, Messages]) -> list[Answer]:
+    def reply(self, chats: Mapping[Key, Messages], sampling: Sampling | None = None) -> list[Answer]:
         tokenizer, room = self._sampler.tokenizer, self._sampler.room
         self._sampler.forget()
         ids = {key: tokenizer.chat(messages) for key, messages in chats.items()}
@@ -115,8 +129,8 @@ class LocalChat:
             if len(prompt) < room
         ]
         answers = dict.fromkeys(ids, Answer(f"the prompt has {room} tokens or more", "refused"))
-        for rollout in self._sampler.stream(requests, self._sampling):
-            text = tokenizer.decode(rollout.tokens)
+        for rollout in self._sampler.stream(requests, sampling or self._sampling):
+            text = tokenizer.opened + tokenizer.decode(rollout.tokens)
             answers[rollout.id] = Answer.of(
                 text, rollout.stop == "length", len(ids[rollout.id]), len(rollout.tokens)
             )

@@ -6,6 +6,7 @@ from jax.sharding import Mesh
 
 from stepwiser_jax.model.handles import Handle
 from stepwiser_jax.model.model import Model, Precision, compute_dtype
+from stepwiser_jax.ops.kernels import Attention
 from stepwiser_jax.runtime.mesh import MeshConfig, make_mesh
 from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
 
@@ -24,6 +25,10 @@ class Devices:
     @property
     def dtype(self) -> str:
         return compute_dtype(self.precision, self.mesh)
+
+    @property
+    def attention(self) -> Attention:
+        return self.config.attention if self.config else "auto"
 
     def load(self, handle: Handle) -> Model:
         """For sampling or scoring: straight into this precision, and so not for training."""

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from stepwiser_jax.method.chunks import CLOSE, Chunk, ends_step, find_chunks, segment, tag, untag, usual_gap
+from stepwiser_jax.method.chunks import CLOSE, Chunk, ends_step, find_chunks, tag, untag, usual_gap
 from stepwiser_jax.method.prompts import Prompts, policy_prompt
+from stepwiser_jax.method.traces import split_response
 from stepwiser_jax.model.handles import Handle, find_model
 from stepwiser_jax.model.model import Model
 from stepwiser_jax.runtime.errors import UserError
@@ -56,7 +57,7 @@ class Policy:
 
     def ends_step(self, response: Sequence[int]) -> bool:
         """Of a response that ends in `stop_text`. A heading, or a line inside a formula, ends none."""
-        return self.tags or ends_step(self.sampler.tokenizer.decode(response))
+        return self.tags or ends_step(self.sampler.tokenizer.decode(response), self._split)
 
     def lay_out(self, steps: Sequence[str], own: Iterable[Sequence[int]]) -> tuple[list[int], list[Chunk]]:
         """The tokens and chunks of someone else's `steps`, joined as they are in the policy's `own` responses.
@@ -77,7 +78,10 @@ class Policy:
         return tokens, _chunks(tokenizer.pieces(tokens), steps, sizes)
 
     def _cut(self, response: Sequence[int]) -> list[str]:
-        return segment(b"".join(self.sampler.tokenizer.pieces(response)).decode(errors="surrogateescape"))
+        return self._split(b"".join(self.sampler.tokenizer.pieces(response)).decode(errors="surrogateescape"))
+
+    def _split(self, response: str) -> list[str]:
+        return split_response(response, self.sampler.tokenizer.opened)
 
 
 def _chunks(pieces: Sequence[bytes], texts: Sequence[str], sizes: Iterable[int]) -> list[Chunk]:

@@ -14,10 +14,10 @@ from pydantic import Field
 
 from stepwiser_jax.judging.loading import Card
 from stepwiser_jax.judging.trainable import JudgeConfig
-from stepwiser_jax.method.answers import without_thinking
 from stepwiser_jax.method.labels import balance
 from stepwiser_jax.method.metrics import percent
 from stepwiser_jax.method.prompts import Prompts, judge_prompt
+from stepwiser_jax.method.thinking import after_thinking
 from stepwiser_jax.method.verdicts import VERDICTS, last_box, parse_verdict
 from stepwiser_jax.model.handles import Handle, find_model
 from stepwiser_jax.runtime import hosts
@@ -188,9 +188,9 @@ class Inputs:
                     f"{answers[-1].fault} ({answers[-1].text[:300]!r})"
                 )
             return [
-                {"example": at, "reply": without_thinking(text), "fault": fault}
+                {"example": at, "reply": after_thinking(text), "fault": fault}
                 | {"prompt_tokens": read, "reply_tokens": written}
-                for at, (text, fault, read, written) in zip(asked, answers, strict=True)
+                for at, (text, fault, read, written, _) in zip(asked, answers, strict=True)
             ]
 
         with progress("critique teacher", len(shards), "shard", len(shards) - len(missing)) as advance:

@@ -11,7 +11,8 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from stepwiser_jax.data.solutions import Solution
 from stepwiser_jax.judging.interface import StepJudge
 from stepwiser_jax.judging.judge import SHARD, judge_solutions
-from stepwiser_jax.judging.loading import find_judge, load_judge
+from stepwiser_jax.judging.loading import load_judge
+from stepwiser_jax.judging.source import JudgeSource
 from stepwiser_jax.method.labels import Rule, RuleName, agreements, balance
 from stepwiser_jax.method.metrics import percent
 from stepwiser_jax.method.sequential import Labeller
@@ -50,8 +51,8 @@ class LabelConfig(Settings):
     """Label no chunk after a solution's first negative one."""
     min_confidence: float = Field(0, ge=0, le=1)
     """Train only on labels that fresh rollouts would repeat with at least this chance."""
-    second_judge: str | None = None
-    """Train only on labels that this judge agrees with: a run, a model folder or a Hub id."""
+    second_judge: JudgeSource | None = None
+    """Train only on labels that this judge agrees with: a run, a model folder, a Hub id or a served model."""
     balance: bool = True
     """Down-sample the majority class of the training examples to 50/50. Validation examples always are."""
     gold: bool = False
@@ -76,7 +77,7 @@ def inputs(flow: "Workflow") -> "Inputs":
         task,
         flow.problems("train"),
         flow.problems("validation"),
-        find_judge(second) if second else None,
+        second.find() if second else None,
         flow.devices,
         c.seed,
     )

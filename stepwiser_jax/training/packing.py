@@ -48,6 +48,12 @@ class Batch(NamedTuple):
     advantages: Any
 
 
+def shared_start(one: Sequence[int], other: Sequence[int]) -> int:
+    """The length of their common start."""
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((at for at, (ours, theirs) in pairs if ours != theirs), min(len(one), len(other)))
+
+
 def empty_row(length: int) -> Batch:
     ints, flags, floats = (
         [np.zeros(length, dtype) for _ in range(3)] for dtype in (np.int32, bool, np.float32)

@@ -93,7 +93,7 @@ def test_an_unusable_row_has_a_fault_and_the_rest_are_read(saved):
         ("no_problem", {"problem": float("nan"), "steps": float("nan"), "response": "a"}),
         ("several_turns", {"messages": turns("p", "a", "Sure?", "b")}),
         ("several_turns", {"prompt": turns("p", "a", "q"), "completion": "b"}),
-        ("too_many_steps", {"problem": "p", "solution": "Step.\n" * (STEPS + 1)}),
+        ("too_many_steps", {"problem": "p", "steps": ["Step."] * (STEPS + 1)}),
         (None, {"problem": "p", "steps": ["a"] * STEPS, "answer": {"not": "needed"}}),
     ]
     found = read_solutions(saved(*(row for _, row in rows)))

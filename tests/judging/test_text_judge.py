@@ -30,7 +30,7 @@ ROWS = [{"id": name, "problem": "p", "steps": steps} for name, steps in SOLUTION
 @pytest.fixture
 def judge(monkeypatch):
     judge = TextJudge(context=3)
-    monkeypatch.setattr(commands, "find_judge", lambda source: source)
+    monkeypatch.setattr(commands, "find_judge", lambda source, **_: source)
     monkeypatch.setattr(commands, "load_judge", lambda *_, **__: judge)
     monkeypatch.setattr(commands, "judge_identity", lambda source, **changes: [source, changes])
     return judge

@@ -46,7 +46,7 @@ def ask(url, *prompts, **settings):
 def test_a_passing_fault_is_retried_and_a_lasting_one_is_no_mistake_of_the_users(fault):
     replies, timeout = iter([fault, completion("fine")]), 1 if fault[1] is STALL else 60
     with serving(lambda _: next(replies, fault)) as (url, seen):
-        assert ask(url, "p", timeout=timeout) == [("fine", None, 7, 3)]
+        assert ask(url, "p", timeout=timeout) == [("fine", None, 7, 3, ())]
         with pytest.raises(Unavailable):
             ask(url, "p", timeout=timeout, retries=0)
     assert {(each["path"], each["key"], each["model"]) for each in seen} == {
@@ -114,7 +114,7 @@ def test_a_local_model_answers_in_order_and_names_what_is_not_whole(tiny):
     )
     answers = LocalChat(ChatConfig(model="m", max_tokens=8), sampler, 0).reply(chats(*"111", "1" * 200))
     assert [answer.fault for answer in answers] == [None, "cut_off", "empty", "refused"]
-    assert answers[0] == ("1", None, 3, 2)
+    assert answers[0] == ("1", None, 3, 2, ())
 
 
 @pytest.mark.parametrize("refused", [(), ("max_tokens",), ("max_tokens", "temperature")])

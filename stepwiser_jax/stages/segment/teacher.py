@@ -9,6 +9,7 @@ from pydantic import PositiveFloat, PositiveInt
 from stepwiser_jax.method.chunks import escape, find_paragraphs
 from stepwiser_jax.method.prompts import teacher_prompt
 from stepwiser_jax.method.segmentation import from_boundaries, from_tags
+from stepwiser_jax.method.thinking import END_THINK, after_thinking
 from stepwiser_jax.model.handles import Handle, find_model
 from stepwiser_jax.runtime import hosts
 from stepwiser_jax.runtime.errors import UserError
@@ -39,7 +40,10 @@ class TeacherConfig(ChatConfig):
     """The most segmentations of one response. The first that is valid is kept."""
 
     def read(self, response: str, reply: str) -> list[str] | None:
-        return (from_tags if self.reply == "tags" else from_boundaries)(response, reply)
+        if self.reply == "boundaries":
+            return from_boundaries(response, after_thinking(reply))
+        # The response that it copies may hold think tags too.
+        return from_tags(response, reply.partition(END_THINK)[2]) or from_tags(response, reply)
 
 
 class SegmentConfig(Settings):
