@@ -97,7 +97,7 @@ def test_a_plain_model_is_the_policy_and_its_improved_self_is_that_of_a_second_r
     assert worked(run("policy=some/model")) == [*summary(RUN)] == [*states("policy=some/model")]
     for row in rows(RUN, "label", "solutions-*"):
         assert len(row["chunks"]) == len(row["problem"]) // 2
-    attempts = [each["text"] for row in rows(RUN, "search") for each in row["attempts"]]
+    attempts = [each["text"] for row in rows(RUN, "search", "solutions-*") for each in row["attempts"]]
     assert {text.count("=") for text in attempts} == {1}
     assert find_policy("run").prompt == "B{{ problem }}"
 
@@ -387,7 +387,7 @@ def test_a_borrowed_policy_is_not_tested_on_problems_that_it_was_tuned_on(run):
         "search",
     ]
     assert "test problems are left out" in run("policy=first", *words)
-    assert not taught & {row["problem"] for row in rows(RUN, "search")}
+    assert not taught & {row["problem"] for row in rows(RUN, "search", "solutions-*")}
 
 
 def test_stopping_early_keeps_the_same_shards_whatever_more_hosts_had_committed(run):
