@@ -1,4 +1,4 @@
-"""Compares every judge and baseline on a generated task, and prints the tables of docs/results.md.
+"""Compares every judge and baseline on a generated task, and prints the tables of study/README.md.
 
 The plot is left in ROOT/search.svg.
 
@@ -46,9 +46,9 @@ class Seed:
     seed: int
     overrides: tuple[str, ...]
 
-    def config(self, name: str, stages: str, *overrides: str, task: str = "stories") -> Config:
+    def config(self, name: str, stages: str, *overrides: str) -> Config:
         words = [f"run_dir={self.home(name)}", f"seed={self.seed}", f"stages=[{stages}]"]
-        return load_settings(Config, f"study/{task}.yaml", [*words, *self.overrides, *overrides])
+        return load_settings(Config, "study/stories.yaml", [*words, *self.overrides, *overrides])
 
     def home(self, name: str) -> Path:
         return self.root.resolve() / f"seed{self.seed}" / name
@@ -61,10 +61,6 @@ class Seed:
             "unchecked_start", "segment, sft", "task.custom=study/stories.py:Unchecked", "sft.steps=4000"
         )
         return _summaries(pipeline.run(config))
-
-    def swaps(self) -> Figures:
-        stages = "segment, sft, annotate, label, train_judge, evaluate"
-        return _summaries(pipeline.run(self.config("swaps", stages, task="swaps")))
 
     def row(self, name: str) -> Figures:
         places = {other: self.home(other) for other in ("start", *ROWS)}
@@ -146,7 +142,7 @@ def main() -> None:
     # Each wave needs those before it.
     waves = [
         ["start", "unchecked_start"],
-        [*(name for name in ROWS if name != "majority"), "swaps"],
+        [name for name in ROWS if name != "majority"],
         ["majority", *USES],
         ["probes"],
     ]
@@ -154,10 +150,7 @@ def main() -> None:
     pool = ProcessPoolExecutor(len(available), spawn, _take_core, (cores,))
     try:
         for wave in waves:
-            jobs = {
-                name: [pool.submit(_job, seed, name) for seed in (seeds[:1] if name == "swaps" else seeds)]
-                for name in wave
-            }
+            jobs = {name: [pool.submit(_job, seed, name) for seed in seeds] for name in wave}
             results |= {name: [job.result() for job in started] for name, started in jobs.items()}
     finally:
         pool.shutdown(cancel_futures=True)

@@ -48,7 +48,7 @@ def describe(results: Results) -> str:
         )
         figures = _spread(f1(name)), _each(f1(name)), _spread(f1(name, "longer")), against, paper
         rows.append([len(rows) + 1, row.title, *figures, finding(gaps, row.paper)])
-    probes, swaps = results["probes"], results["swaps"]
+    probes = results["probes"]
     others = {
         **{
             f"The warm start's remark alone, F1 on `{subset}`": [
@@ -75,8 +75,6 @@ def describe(results: Results) -> str:
             f"3 classes: recall of {name}": [p["recalls"][name] for p in probes]
             for name in probes[0]["recalls"]
         },
-        "Second task: F1 before GRPO": [seed["evaluate"]["f1_before"] for seed in swaps],
-        "Second task: F1 after": [seed["evaluate"]["f1"] for seed in swaps],
     }
     header = ["", "Judge", "F1", "By seed", "F1, longer", "Difference", "Paper: 1.5B; 7B", "Here"]
     return "\n\n".join(

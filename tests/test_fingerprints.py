@@ -90,6 +90,7 @@ CHANGES = {
         under("segment", "problems=9 responses=2 keep=1 temperature=0.5 max_tokens=20 compared_problems=1"),
         under("sft train_judge select train_policy", TRAINER),
         under("sft select", "batch=3 length=40"),
+        "sft.worked_checks=false",
         under(
             "annotate",
             "problems=6 validation_problems=3 responses=5 solutions=1 steps=blank_lines rollouts=5",

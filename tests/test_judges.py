@@ -67,7 +67,9 @@ def test_a_discriminative_judge_guides_search_filters_labels_and_is_compared(
         "train_judge.learning_rate=1e-2",
     )
     assert status == 0, err
-    attempts = [each for row in rows(run_dir, "search", "solutions-*") for each in row["attempts"] if each["text"]]
+    attempts = [
+        each for row in rows(run_dir, "search", "solutions-*") for each in row["attempts"] if each["text"]
+    ]
     assert attempts
     assert all(each["accepted"] == (each["score"] >= 0.5) and each["judge_tokens"] > 0 for each in attempts)
     report = json.loads(command("compare", run_dir, stored_run, "--json")[1])

@@ -26,7 +26,7 @@ from stepwiser_jax.runtime.hashing import seed_of
 from stepwiser_jax.runtime.progress import progress
 from stepwiser_jax.sampling.chat import Answer, ChatConfig, open_chat
 from stepwiser_jax.sampling.devices import Devices
-from stepwiser_jax.stages.sft import SftConfig, tune
+from stepwiser_jax.stages.sft import TuningConfig, tune
 from stepwiser_jax.stages.train_judge.cases import Step, Steps
 from stepwiser_jax.store.files import Row, write_record
 from stepwiser_jax.store.folders import JUDGE_CARD, Folder
@@ -41,7 +41,7 @@ _SHARD = 256
 Teacher = Callable[[dict[int, Step]], list[Answer]]
 
 
-class CritiqueConfig(SftConfig):
+class CritiqueConfig(TuningConfig):
     """The stage runs only if it has a `teacher` or `worked_checks`."""
 
     teacher: ChatConfig | None = None
@@ -154,7 +154,9 @@ class Inputs:
                 f"no critiques of both classes agree with the labels and fit the judge ({dict(fates)}); they are in "
                 f"{self.critiques.path}. Use a stronger teacher, or raise judge.max_tokens."
             )
-        training = tune(self.critique, self.devices, seed, model, [agreed[at][0] for at in kept], folder)
+        # Those of one problem become neighbours, and share its tokens in a packed row.
+        examples = sorted((agreed[at][0] for at in kept), key=lambda example: example.prompt)
+        training = tune(self.critique, self.devices, seed, model, examples, folder)
         card = Card(
             prompts=Prompts(judge=self.teaching.prompt), judge=self.judge, precision=self.devices.precision
         )

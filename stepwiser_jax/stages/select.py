@@ -36,7 +36,7 @@ _SHARD = 64
 _PICKERS = ("judge", "outcome")
 
 
-class SelectConfig(sft.SftConfig):
+class SelectConfig(sft.TuningConfig):
     problems: PositiveInt | None = None
     """Training problems to draw responses to; null for all."""
     responses: int = Field(16, ge=2)

@@ -32,13 +32,18 @@ if TYPE_CHECKING:
     from stepwiser_jax.workflow import Workflow
 
 
-class SftConfig(TrainerConfig):
+class TuningConfig(TrainerConfig):
     steps: PositiveInt | None = None
     """Null for one pass over the examples."""
     batch: PositiveInt = 32
     """Packed rows per step."""
     length: PositiveInt = 8192
     """Tokens per packed row. Longer examples are dropped and counted."""
+
+
+class SftConfig(TuningConfig):
+    worked_checks: bool = True
+    """If the task has worked checks of its own solutions, the model is tuned on them too."""
 
 
 @dataclass(frozen=True)
@@ -64,9 +69,8 @@ def inputs(flow: "Workflow") -> "Inputs":
     # A teacher's solutions don't exist yet.
     solved = None if c.segment.teacher else [each for each in task.splits["train"] if each.solution]
     checks = WorkedChecks(task, solved)
-    teaches = type(task).worked_checks is not Task.worked_checks and (
-        solved is None or any(map(checks.of, solved))
-    )
+    has_checks = type(task).worked_checks is not Task.worked_checks
+    teaches = c.sft.worked_checks and has_checks and (solved is None or any(map(checks.of, solved)))
     return Inputs(
         c.sft,
         segmented,
@@ -92,7 +96,7 @@ class Inputs:
     seed: int
     code: int = 1
 
-    unused = frozenset({"comparison"})
+    unused = frozenset({"comparison", "sft.worked_checks"})
 
     def run(self, folder: Folder) -> dict[str, Any]:
         summary = self._tune(folder)
@@ -124,7 +128,12 @@ class Inputs:
 
 
 def tune(
-    config: SftConfig, devices: Devices, seed: int, model: Model, examples: Sequence[Example], folder: Folder
+    config: TuningConfig,
+    devices: Devices,
+    seed: int,
+    model: Model,
+    examples: Sequence[Example],
+    folder: Folder,
 ) -> dict[str, Any]:
     longest, stage, seed = min(config.length, model.arch.context), folder.stage, seed_of(seed, folder.stage)
     kept = [example for example in examples if len(example) <= longest]

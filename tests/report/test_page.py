@@ -86,7 +86,10 @@ def check_a_whole_run(page, run_dir):
     page.select_option("#filter", "A rejected chunk")
     assert (
         matching(page)
-        == sum(not all(each["accepted"] for each in row["attempts"]) for row in rows(run_dir, "search", "solutions-*"))
+        == sum(
+            not all(each["accepted"] for each in row["attempts"])
+            for row in rows(run_dir, "search", "solutions-*")
+        )
         > 0
     )
     assert page.locator("article").count() == min(20, matching(page))

@@ -9,7 +9,7 @@ from stepwiser_jax.method.verdicts import parse_verdict
 from stepwiser_jax.runtime.errors import UserError
 from tests.processes import ROOT
 
-STORIES, SWAPS = f"{ROOT}/study/stories.py:Stories", f"{ROOT}/study/swaps.py:Swaps"
+STORIES = f"{ROOT}/study/stories.py:Stories"
 WORDS = dict(zip(["zero", "one", "two", "three", "four", "five", "six"], "0123456", strict=True))
 WORDS |= {"adds": "+", "gives": "+", "takes": "-", "removes": "-", "times": "*", "multiplies": "*"}
 
@@ -42,23 +42,8 @@ def test_the_harder_tasks_answers_and_gold_steps_agree_with_python():
     assert load(STORIES, 1, problems=99, tests=50).splits["test"] == task.splits["test"]
 
 
-def test_the_ball_is_where_swapping_real_cups_puts_it():
-    task = load(SWAPS, problems=300)
-    for problem in task.splits["train"]:
-        cups = dict.fromkeys("ABCD") | {problem.text[11]: "ball"}
-        for one, other in re.findall(r"swap (.) (.)", problem.text):
-            cups[one], cups[other] = cups[other], cups[one]
-        assert cups[problem.answer] == "ball"
-    assert [task.check("B", text).status for text in ("\\boxed{cup b}", "\\boxed{A}", "B")] == [
-        "correct",
-        "incorrect",
-        "no_answer",
-    ]
-
-
-@pytest.mark.parametrize("custom", [STORIES, SWAPS])
-def test_a_warm_start_says_nothing_about_the_verdict(custom):
-    task = load(custom, problems=2000)
+def test_a_warm_start_says_nothing_about_the_verdict():
+    task = load(STORIES, problems=2000)
     checks = [(problem, check) for problem in task.splits["train"] for check in task.worked_checks(problem)]
     for problem, check in checks:
         if task.first_error(problem.text, check.steps[:-1]) < 0:
@@ -83,11 +68,11 @@ def test_a_checker_can_grade_a_files_problems_and_an_edit_changes_its_identity(t
 @pytest.mark.parametrize(
     ("custom", "options", "message"),
     [
-        ("Swaps", {}, "must look like"),
-        ("missing.py:Swaps", {}, "can't import missing.py"),
+        ("Stories", {}, "must look like"),
+        ("missing.py:Stories", {}, "can't import missing.py"),
         ("json:JSONDecoder", {}, "no subclass"),
-        (SWAPS, {"problem": 3}, "problem: Unexpected keyword"),
-        (SWAPS, {"problems": "many"}, "valid integer"),
+        (STORIES, {"problem": 3}, "problem: Unexpected keyword"),
+        (STORIES, {"problems": "many"}, "valid integer"),
         ("stepwiser_jax:Task", {}, "no usable problem"),
     ],
 )
