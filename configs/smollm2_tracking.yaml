@@ -10,8 +10,12 @@ task:
 
 prompts:
   policy: "{{ problem }}"
-  # A step lists who has what, so the one before it is all that the judge needs of the solution.
-  judge: "{{ problem }}\n\n{% if previous %}Before: {{ previous[-1] }}\n{% endif %}Now: {{ chunk }}"
+  # A step ends by listing who has what. The judge gets that part of it and of the one before, without the working.
+  judge: |-
+    {{ problem }}
+
+    {% if previous %}Before: {{ previous[-1].split("; so ")[-1] }}
+    {% endif %}Now: {{ chunk.split("; so ")[-1] }}
 
 judge: {max_tokens: 64, context: 1024}
 
@@ -19,9 +23,9 @@ sampler: {rows: 96, cache_tokens: 24576}
 
 sft:
   worked_checks: false  # The judge learns to check from critiques alone.
-  steps: 120
+  steps: 150
   batch: 1
-  length: 448
+  length: 464
   learning_rate: 3e-4
   schedule: cosine
   warmup_updates: 8
@@ -34,7 +38,8 @@ annotate:
   solutions: 4
   rollouts: 3
   adaptive: true
-  max_tokens: 224
+  temperature: 0.7
+  max_tokens: 288
   shard_problems: 48
 
 label:
@@ -43,3 +48,27 @@ label:
 
 critique:
   worked_checks: true
+  steps: 200
+  batch: 1
+  length: 448
+  learning_rate: 3e-4
+  schedule: cosine
+  warmup_updates: 8
+  remat: false
+
+train_judge:
+  steps: 12
+  batch: 8
+  mini_batch: 8
+  learning_rate: 1e-5
+  max_prompt_tokens: 256
+  remat: false
+  validate_every: 6
+  validation_examples: 64
+
+evaluate: {items: 32}
+
+search:
+  problems: 64
+  temperature: 0.7
+  max_tokens: 288

@@ -4,7 +4,7 @@
     First, Ann and Ben swap things. Finally, Eli and Ann swap things. Which is Ann's in the end?
 
     At first: Ann: cup, Ben: hat, Eli: pen.
-    Ann and Ben swap: Ann: hat, Ben: cup, Eli: pen.
+    Ann had cup, Ben had hat, now Ann: hat, Ben: cup; so Ann and Ben swap: Ann: hat, Ben: cup, Eli: pen.
     Eli and Ann swap: Ann: pen, Ben: cup, Eli: hat.
     In the end, Ann has the pen. So the answer is \\boxed{pen}
 
@@ -17,7 +17,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from stepwiser_jax.tasks.task import Problem, Split, Task, WorkedCheck
-from stepwiser_jax.tasks.tracking.stories import draw_story
+from stepwiser_jax.tasks.tracking.stories import SO, draw_story
 
 State = dict[str, str]
 """What each person has."""
@@ -92,9 +92,7 @@ def _check(story: Story, steps: Sequence[str]) -> str:
         reply, handovers = f"{one} and {other} swap.", [(one, other), (other, one)]
     for giver, taker in handovers:
         given, taken = before.get(giver, "nothing"), now.get(taker, "nothing")
-        reply += (
-            f" Before, {giver}: {given}. Now, {taker}: {taken}. {'Same' if given == taken else 'Different'}."
-        )
+        reply += f" {giver} had {given}, now {taker}: {taken}, {'same' if given == taken else 'different'}."
         if given != taken:
             break
     return reply + _verdict(given == taken)
@@ -110,7 +108,7 @@ def _told(text: str) -> State:
 
 
 def _listed(step: str) -> State:
-    return dict(_ENTRY.findall(step.strip()))
+    return dict(_ENTRY.findall(step.rpartition(SO)[2].strip()))
 
 
 def _by_initial(state: State) -> State:

@@ -7,6 +7,9 @@ from typing import NamedTuple
 from stepwiser_jax.tasks.task import Problem
 from stepwiser_jax.tasks.tracking import words
 
+SO = "; so "
+"""Parts a step's working from its conclusion."""
+
 _VERBS = ["swap", "swap", "trade", "switch", "exchange"]
 
 
@@ -56,9 +59,9 @@ def _distinct(count: int, draw: Callable[[], str], key: Callable[[str], str] = s
 def draw_story(source: random.Random, slip_rate: float) -> Problem:
     """With chance `slip_rate`, a step of the solution swaps the wrong people."""
     theme, pick = _theme(source), source.choice
-    people = _distinct(pick([3, 3, 3, 3, 4, 5]), lambda: pick(words.NAMES), key=lambda name: name[0])
+    people = _distinct(pick([3, 3, 3, 3, 3, 4, 5]), lambda: pick(words.NAMES), key=lambda name: name[0])
     start = dict(zip(people, _distinct(len(people), theme.draw), strict=True))
-    swaps = [source.sample(people, 2) for _ in range(pick([2, 3]))]
+    swaps = [source.sample(people, 2) for _ in range(pick([2, 2, 3]))]
     asked, verb = pick(swaps[-1] + people), pick(_VERBS)
 
     holdings = [f"{person} {theme.has.format(thing)}" for person, thing in start.items()]
@@ -89,8 +92,14 @@ def draw_story(source: random.Random, slip_rate: float) -> Problem:
     for one, other in swaps:
         truth[one], truth[other] = truth[other], truth[one]
         taker = pick([each for each in people if each != other]) if source.random() < slip_rate else other
+        working = f"{shown[one]} had {written[one]}, {shown[other]} had {written[other]}, now "
         written[one], written[taker] = written[taker], written[one]
-        steps.append(line("" if silent else f"{shown[one]} and {shown[other]} {action}: ", written))
+        working += f"{shown[one]}: {written[one]}, {shown[other]}: {written[other]}{SO}"
+        # A small model gets a swap right when it shows its working, and often wrong when it doesn't.
+        lead = working * (source.random() < 0.7) + f"{shown[one]} and {shown[other]} {action}: " * (
+            not silent
+        )
+        steps.append(line(lead, written))
     ending = pick(["In the end", "At the end", f"At the end of the {pick(['day', 'party', 'evening'])}"])
     steps.append(
         f"{ending}, {asked} {theme.has.format(written[asked])}. So the answer is \\boxed{{{written[asked]}}}"
