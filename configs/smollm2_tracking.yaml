@@ -32,19 +32,16 @@ sft:
   remat: false
 
 annotate:
-  problems: 240
-  validation_problems: 24
-  responses: 4
-  solutions: 4
-  rollouts: 3
+  problems: 114
+  validation_problems: 12
+  responses: 5
+  solutions: 5
+  rollouts: 2  # Few, to label more solutions. The critiques keep only the labels that the teacher agrees with.
   adaptive: true
-  temperature: 0.7
-  max_tokens: 288
-  shard_problems: 48
+  max_tokens: 256
+  shard_problems: 38
 
-label:
-  rule: abs_q
-  stop_at_negative: true
+label: {rule: abs_q}
 
 critique:
   worked_checks: true
@@ -70,5 +67,4 @@ evaluate: {items: 32}
 
 search:
   problems: 64
-  temperature: 0.7
   max_tokens: 288
