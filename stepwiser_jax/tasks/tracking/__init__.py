@@ -91,7 +91,7 @@ def _check(story: Story, steps: Sequence[str]) -> str:
         one, other = pairs[0]
         reply, handovers = f"{one} and {other} swap.", [(one, other), (other, one)]
     for giver, taker in handovers:
-        given, taken = before.get(giver, "nothing"), now.get(taker, "nothing")
+        given, taken = before.get(giver, "nothing"), now.get(taker, "missing")
         reply += f" {giver} had {given}, now {taker}: {taken}, {'same' if given == taken else 'different'}."
         if given != taken:
             break
