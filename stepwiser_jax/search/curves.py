@@ -1,7 +1,8 @@
 """Each method's accuracy against N, from samples that are already drawn and graded.
 
 A figure at N is the mean over the ways to choose N of a problem's samples. So every sample counts at every N, and
-the figure varies far less than that of the first N would.
+the figure varies far less than that of the first N would. A tie goes to the earliest, and the chosen come in any
+order: the file's may be by model or by score. Only all the samples together keep it, as in published figures.
 """
 
 import functools
@@ -64,9 +65,11 @@ def chance(pool: Pool, method: str, size: int) -> float:
     ways = math.comb(count, size)
     if method == "pass_at_n":
         return 1 - math.comb(count - right, size) / ways
-    if method == "best_of_n":
-        ranked = enumerate(best_first(pool.candidates), 1)
-        return sum(math.comb(count - place, size - 1) for place, at in ranked if pool.correct[at]) / ways
+    if method == "best_of_n" and size < count:
+        equals = itertools.groupby(best_first(pool.candidates), lambda at: pool.candidates[at].rank)
+        marks = ([pool.correct[at] for at in tied] for _, tied in equals)
+        shares = (share for tied in marks for share in [fmean(tied)] * len(tied))
+        return sum(math.comb(count - place, size - 1) / ways * share for place, share in enumerate(shares, 1))
     pick = PICKERS[method]
     return fmean(
         pool.correct[subset[pick([pool.candidates[at] for at in subset])]] for subset in _subsets(count, size)
@@ -75,11 +78,12 @@ def chance(pool: Pool, method: str, size: int) -> float:
 
 @functools.lru_cache(256)
 def _subsets(count: int, size: int) -> list[Sequence[int]]:
-    """Each in rising order, so that a tie goes to the earliest. Each shuffle is dealt out whole, which uses the
-    samples about equally often."""
-    if math.comb(count, size) <= SUBSETS:
-        return list(itertools.combinations(range(count), size))
+    """Each shuffle is dealt out whole, which uses the samples about equally often."""
+    if size == count:
+        return [range(count)]
+    if math.perm(count, size) <= SUBSETS:
+        return list(itertools.permutations(range(count), size))
     source = random.Random(0)
     shuffles = (source.sample(range(count), count) for _ in itertools.count())
-    dealt = (sorted(each[at : at + size]) for each in shuffles for at in range(0, count - size + 1, size))
+    dealt = (each[at : at + size] for each in shuffles for at in range(0, count - size + 1, size))
     return list(itertools.islice(dealt, SUBSETS))

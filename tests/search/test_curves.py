@@ -33,12 +33,18 @@ def plainly(method, samples):
     return max(answers, key=lambda one: (sum(s for a, s in samples if a == one), answers.count(one))) == "a"
 
 
-@given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 4)), min_size=1, max_size=9), st.data())
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 4)), min_size=1, max_size=5), st.data())
 def test_a_figure_is_the_mean_over_every_way_to_choose_the_samples(samples, data):
     size = data.draw(st.integers(1, len(samples)))
     for method in "majority", "best_of_n", "weighted_vote", "pass_at_n":
-        expected = fmean(plainly(method, each) for each in itertools.combinations(samples, size))
+        ways = itertools.permutations(samples, size) if size < len(samples) else [samples]
+        expected = fmean(plainly(method, each) for each in ways)
         assert chance(pool_of(samples), method, size) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("method", ["majority", "best_of_n", "weighted_vote"])
+def test_a_file_with_its_weakest_model_first_gives_a_pair_no_less_than_one_sample(method):
+    assert chance(pool_of([("b", 1), ("c", 1), ("a", 1), ("a", 1)]), method, 2) == pytest.approx(0.5)
 
 
 def test_votes_among_many_samples_follow_the_hypergeometric_law():
