@@ -9,7 +9,8 @@ model:
   scratch: {layers: 3, hidden: 64, mlp: 192, heads: 4, kv_heads: 4, vocabulary: 352, context: 256}
 
 task:
-  chains: {problems: 30000}
+  # The worked solutions mostly write 2-5=3, so the policy does too, even when greedy. The worked checks don't.
+  chains: {problems: 30000, misconception_rate: 0.55}
 
 prompts:
   policy: "{{ problem }}"

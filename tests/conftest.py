@@ -99,8 +99,10 @@ def stored_run(tmp_path):
 @pytest.fixture
 def rerun(command, stored_run, tmp_path):
     """Runs the stored run's config, with changes, in `tmp_path / "run"`."""
+    from tests.processes import AS_STORED
+
     config = Path(__file__).parent / "stored/v1/config.yaml"
-    return lambda *words: command("--config", config, f"run_dir={tmp_path / 'run'}", *words)
+    return lambda *words: command("--config", config, AS_STORED, f"run_dir={tmp_path / 'run'}", *words)
 
 
 @pytest.fixture

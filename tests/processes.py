@@ -14,6 +14,8 @@ from stepwiser_jax.training.logs import SPEEDS
 
 ROOT = Path(__file__).parents[1]
 SMALL = ROOT / "tests" / "small.yaml"
+AS_STORED = "task.chains.misconception_rate=0"
+"""The changelog's upgrade step for a config that extends the demo, as that of tests/stored/v1 does."""
 
 
 def free_address():

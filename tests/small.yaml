@@ -3,7 +3,7 @@ extends: demo
 model:
   scratch: {layers: 1, hidden: 32, mlp: 32, heads: 2, kv_heads: 1, vocabulary: 320, context: 128}
 task:
-  chains: {problems: 400, longest: 3}
+  chains: {problems: 400, longest: 3, misconception_rate: 0}
 sampler: {rows: 48, cache_tokens: 4096, prefill_tokens: 128}
 judge: {context: 128}
 sft: {steps: 200, batch: 4, learning_rate: 1e-2, warmup_updates: 10}

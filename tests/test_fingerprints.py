@@ -75,7 +75,7 @@ CHANGES = {
             "task",
             "chains.problems=60 chains.longest=3 chains.slip_rate=0.5 validation_share=0.3 test_share=0.3",
         ),
-        "task.check_seconds=9 task.held_out=5",
+        "task.check_seconds=9 task.held_out=5 task.chains.misconception_rate=0.9",
         under(
             "reuse",
             "policy=other annotations=other solutions=solutions.jsonl judge=some/model trained_judge=other",

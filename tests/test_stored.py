@@ -13,7 +13,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from stepwiser_jax import Solver
-from tests.processes import folder, rows, summary
+from tests.processes import AS_STORED, folder, rows, summary
 
 STORED = Path(__file__).parent / "stored/v1"
 JUDGED = [
@@ -45,7 +45,7 @@ def _stored(tmp_path, monkeypatch):
 def run(command):
     def run(name, *words, first=()):
         status, out, err = command(
-            *first, "--config", "config.yaml", f"run_dir={name}", *RUNS.get(name, ()), *words
+            *first, "--config", "config.yaml", AS_STORED, f"run_dir={name}", *RUNS.get(name, ()), *words
         )
         assert status == 0, err
         return out if first else err

@@ -3,7 +3,7 @@
 import operator
 import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from pydantic import Field, PositiveInt
 
@@ -22,7 +22,10 @@ class ChainsConfig(Settings):
     longest: int = Field(5, ge=2)
     """Operations in a chain: from 2 to this many."""
     slip_rate: float = Field(0.12, ge=0, lt=1)
-    """The share of steps that the worked solutions get wrong."""
+    """The share of steps that the worked solutions get wrong, at random."""
+    misconception_rate: float = Field(0, ge=0, lt=1)
+    """Of the steps that take a larger number from a smaller, the share that they work the other way round, as in
+    `2-5=3`. Above a half, a policy learns to make that mistake even when greedy."""
 
 
 def draw_problems(config: ChainsConfig, seed: int) -> Iterator[Problem]:
@@ -34,8 +37,9 @@ def draw_problems(config: ChainsConfig, seed: int) -> Iterator[Problem]:
             for _ in range(source.randint(2, config.longest))
         )
         slips = random.Random(seed_of(seed, "slips", text))
-        answer = _work(text, [0] * config.longest)[1]
-        steps = _work(text, [_slip(slips, config.slip_rate) for _ in range(config.longest)])[0]
+        errors = [_slip(slips, config.slip_rate) for _ in range(config.longest)]
+        misled = {at for at in range(config.longest) if slips.random() < config.misconception_rate}
+        answer, steps = _work(text, [0] * config.longest)[1], _work(text, errors, misled)[0]
         yield Problem(text, str(answer), "\n".join(steps))
 
 
@@ -74,12 +78,17 @@ def _slip(source: random.Random, rate: float) -> int:
     return source.randrange(1, MODULUS) if source.random() < rate else 0
 
 
-def _work(chain: str, slips: Sequence[int]) -> tuple[list[str], int]:
-    """The steps of a solution whose i-th result is off by `slips[i]`, and its answer."""
+def _work(chain: str, slips: Sequence[int], misled: Container[int] = ()) -> tuple[list[str], int]:
+    """The steps of a solution whose i-th result is off by `slips[i]`, and its answer.
+
+    A subtraction among the `misled` steps takes the smaller number from the larger, whichever comes first.
+    """
     value, operations = int(chain[0]), re.findall(r"(\D)(\d)", chain)
     steps: list[str] = []
     for (sign, operand), slip in zip(operations, slips, strict=False):
         result = (_OPERATIONS[sign](value, int(operand)) + slip) % MODULUS
+        if len(steps) in misled and sign == "-" and value < int(operand):
+            result = int(operand) - value
         shown = f"{BOX}{result}}}" if len(steps) == len(operations) - 1 else result
         steps.append(f"{value}{sign}{operand}={shown}")
         value = result

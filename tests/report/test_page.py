@@ -105,6 +105,9 @@ def test_a_run_refreshes_its_report_and_the_filters_count_what_its_tables_hold(r
 @pytest.mark.slow
 def test_the_demos_report(command, visit, tmp_path):
     assert command("--config", "demo", f"run_dir={tmp_path}")[0] == 0
+    figures = json.loads((tmp_path / "summary.json").read_text())
+    assert figures["evaluate"]["f1"] >= 85
+    assert figures["search"]["baselines"]["greedy"]["gain"] >= 15
     check_a_whole_run(visit(tmp_path / "report.html"), tmp_path)
 
 

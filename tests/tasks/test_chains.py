@@ -1,14 +1,18 @@
 import re
+from collections import Counter, defaultdict
 
 import pytest
 
+from stepwiser_jax.config import Config
 from stepwiser_jax.data.loading import TaskConfig, load_task
 from stepwiser_jax.method.verdicts import parse_verdict
+from stepwiser_jax.runtime.settings import load_settings
+from stepwiser_jax.tasks.chains import draw_problems
 
 
 @pytest.fixture(scope="module")
 def task():
-    return load_task(TaskConfig(chains={"problems": 3000}), seed=0)
+    return load_task(TaskConfig(chains={"problems": 3000, "misconception_rate": 0.5}), seed=0)
 
 
 def is_true(step):
@@ -25,6 +29,17 @@ def test_answers_and_first_errors_agree_with_python(task):
         labels.append(task.first_error(problem.text, steps))
         assert labels[-1] == next((index for index, step in enumerate(steps) if not is_true(step)), -1)
     assert set(labels) == {-1, 0, 1, 2, 3, 4}
+
+
+def test_the_demos_commonest_result_is_wrong_just_where_a_subtraction_goes_under_zero():
+    results = defaultdict(Counter)
+    for problem in draw_problems(load_settings(Config, "demo").task.chains, 0):
+        for asked, result in re.findall(r"(...)=\D*(\d)", problem.solution):
+            results[asked][int(result)] += 1
+    assert len(results) == 7 * 3 * 6
+    for asked, counts in results.items():
+        assert counts.most_common(1)[0][0] == abs(eval(asked)) % 7
+        assert counts[eval(asked) % 7] > 0.3 * counts.total()  # So that drawing again can mend it.
 
 
 def test_worked_checks_teach_the_remark_but_not_the_verdict(task):
