@@ -17,11 +17,12 @@ from stepwiser_jax.runtime.settings import load_settings
 from stepwiser_jax.store.folders import Folder
 
 RULES = ("rel_ratio", "abs_q", "rel_effective")
+PLAIN = ("task.chains.misconception_rate=0", "train_judge.teach_verdicts=false")
 
 
 def run(run_dir: Path, stages: str, *overrides: str) -> dict[str, Folder]:
     return pipeline.run(
-        load_settings(Config, "demo", [f"run_dir={run_dir}", f"stages=[{stages}]", *overrides])
+        load_settings(Config, "demo", [f"run_dir={run_dir}", f"stages=[{stages}]", *PLAIN, *overrides])
     )
 
 
