@@ -134,7 +134,7 @@ def test_gold_labels_are_the_tasks_own_up_to_the_first_error(rerun, stored_run, 
 )
 def test_only_the_judges_that_were_trained_wrongly_are_trained_again(words, code):
     config = load_settings(Config, "demo", words)
-    flow = SimpleNamespace(config=config, policy=SimpleNamespace(model=None), folder=str, devices=None)
+    flow = SimpleNamespace(config=config, untrained_judge=None, folder=str, devices=None)
     assert train_judge.inputs(flow).code == code
 
 
