@@ -124,7 +124,7 @@ class Inputs:
     teaching: Teaching
     """That folder's inputs."""
     devices: Devices
-    code: int = 1
+    code: int = 2
 
     unused = frozenset({"teaching", "critique.teacher"})
 
