@@ -79,6 +79,7 @@ bench: install peers demo
 	$(BIN)/python benchmarks/annotate.py --even --peers transformers
 	$(BIN)/python benchmarks/batching.py
 	$(BIN)/python benchmarks/train.py
+	$(BIN)/python benchmarks/judging.py --every 12 --batch 2
 	$(BIN)/python benchmarks/labels.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/reading.py

@@ -1,5 +1,6 @@
 from stepwiser_jax.planning import check
 from tests.processes import SMALL
+from tests.server import serving
 
 WORDS = ["check", "--config", SMALL, "sampler.rows=16"]
 
@@ -21,3 +22,10 @@ def test_it_names_the_storage_or_kernel_that_fails(command, tmp_path, monkeypatc
     status, _, err = command(*WORDS, f"run_dir={tmp_path}")
     assert status == 2
     assert "cudnn kernel for training fails here" in err
+
+
+def test_it_asks_a_served_judge_before_a_run_would(command, tmp_path):
+    with serving(lambda _: (401, "no")) as (url, _):
+        judge = "label.second_judge.model=m", f"label.second_judge.url={url}"
+        status, _, err = command(*WORDS, f"run_dir={tmp_path}", *judge)
+    assert (status, "the judge check failed" in err, "STEPWISER_JUDGE_KEY" in err) == (2, True, True)

@@ -7,10 +7,8 @@ import re
 import pytest
 
 from stepwiser_jax import Judge, UserError
-from stepwiser_jax.config import Config
 from stepwiser_jax.judging.interface import Decoding, Query
 from stepwiser_jax.judging.loading import find_judge, load_judge
-from stepwiser_jax.runtime.settings import load_settings
 from tests import scripted_models
 from tests.server import completion, serving
 
@@ -209,10 +207,12 @@ def test_a_served_judge_filters_labels_guides_search_and_rewards_steps(scripted,
         ]
         stages = "stages=[segment,sft,annotate,label,search,select,train_policy]"
         status, _, err = command("--config", scripted_models.CONFIG, stages, *judges)
-    assert status == 0, err
-    run_dir = tmp_path / load_settings(Config, str(scripted_models.CONFIG)).run_dir
+        assert status == 0, err
+        assert {each["model"] for each in seen} == {"label.second_judge", "reuse.trained_judge"}
+        assert command("solve", "3+4*2", "--policy", "run", "--judge", "guide", "--url", url)[0] == 0
+        assert seen[-1]["model"] == "guide"
+    run_dir = tmp_path / "run"
     assert json.loads(next(run_dir.glob("label/*/done.json")).read_text())["summary"]["train"]["disputed"]
-    assert {each["model"] for each in seen} == {"label.second_judge", "reuse.trained_judge"}
     assert "sesame" not in err + "".join(path.read_text() for path in run_dir.rglob("*.json"))
 
 

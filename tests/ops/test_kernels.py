@@ -13,7 +13,7 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.experimental.pallas import tpu as pltpu
 
 from stepwiser_jax.ops import kernels
-from stepwiser_jax.ops.packed import packed_probe
+from stepwiser_jax.ops.packed import packed_attention, packed_probe
 from stepwiser_jax.ops.paged.cache import paged_probe
 from stepwiser_jax.sampling.requests import Request, Sampling
 from stepwiser_jax.sampling.sampler import Sampler, SamplerConfig
@@ -55,6 +55,15 @@ def test_a_kernel_gives_what_plain_attention_does(tiny, mesh, emulated, probe, k
     for found, expected in zip(run(kernel), run("plain"), strict=True):
         assert np.std(expected) > 0.05
         np.testing.assert_allclose(found, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_fused_kernels_mask_has_the_sliding_window(mesh, emulated):
+    random, positions, reach = np.random.default_rng(0), np.arange(100)[None], np.full((1, 100), 100)
+    q, k, v = (np.float32(random.normal(size=(1, 100, 1, *shape))) for shape in ((2, 8), (8,), (8,)))
+    found, _ = jax.jit(packed_attention(mesh, "cudnn", reach, positions, 12))(q, k, v, None)
+    window = {"is_causal": True, "local_window_size": (11, 0), "implementation": "xla"}
+    expected = jax.nn.dot_product_attention(q[:, :, 0], k, v, scale=1.0, **window)
+    np.testing.assert_allclose(found[:, :, 0], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("kernel", ["pallas", "cudnn"])
