@@ -45,7 +45,7 @@ label: {rule: abs_q}
 
 critique:
   worked_checks: true
-  steps: 200
+  steps: 190
   batch: 1
   length: 448
   learning_rate: 3e-4
@@ -63,8 +63,8 @@ train_judge:
   validate_every: 6
   validation_examples: 64
 
-evaluate: {items: 32}
+evaluate: {items: 24}
 
 search:
-  problems: 64
+  problems: 48
   max_tokens: 288
