@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from stepwiser_jax.judging.asking import LONGEST, Heard, Question, ask
 from stepwiser_jax.judging.interface import Decoding, Query, Reply
+from stepwiser_jax.judging.questions import LONGEST, Heard, Question, ask
 from stepwiser_jax.judging.stepwise import StepQueue
 from stepwiser_jax.method.prompts import judge_prompt
 from stepwiser_jax.method.verdicts import BOX, parse_verdict

@@ -155,7 +155,7 @@ class Inputs:
                 f"{self.critiques.path}. Use a stronger teacher, or raise judge.max_tokens."
             )
         # Those of one problem become neighbours, and share its tokens in a packed row.
-        examples = sorted((agreed[at][0] for at in kept), key=lambda example: example.prompt)
+        examples = sorted((agreed[at][0] for at in kept), key=lambda example: list(example.prompt))
         training = tune(self.critique, self.devices, seed, model, examples, folder)
         card = Card(
             prompts=Prompts(judge=self.teaching.prompt), judge=self.judge, precision=self.devices.precision

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from stepwiser_jax.judging.asking import LONGEST, Heard, Question, ask
 from stepwiser_jax.judging.interface import Decoding, Key, Query, Reply
+from stepwiser_jax.judging.questions import LONGEST, Heard, Question, ask
 from stepwiser_jax.method.prompts import critic_prompt
 from stepwiser_jax.sampling.chat import Chat
 

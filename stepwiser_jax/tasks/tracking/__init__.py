@@ -46,9 +46,9 @@ class Tracking(Task):
     def generate(seed: int, problems: int = 2000) -> Iterator[tuple[Split, Problem]]:
         """The policy is taught flawless solutions. Those of the test split have slips, for `evaluate` to find."""
         source = random.Random(seed)
-        splits: list[Split] = ["train"] * 8 + ["validation", "test"]
         for at in range(problems):
-            yield (split := splits[at % len(splits)]), draw_story(source, 0.3 if split == "test" else 0)
+            split: Split = "train" if at % 10 < 8 else "validation" if at % 10 == 8 else "test"
+            yield split, draw_story(source, 0.3 if split == "test" else 0)
 
     def first_error(self, problem: str, steps: Sequence[str]) -> int:
         state, swaps, asked = Story.read(problem)
