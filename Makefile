@@ -28,12 +28,12 @@ install: .venv/.installed
 		transformers==4.51.3 'tokenizers==0.21.*' 'huggingface_hub<1'
 	touch $@
 
-# The real TRL, for tests. It sees the packages of .venv, and adds none to them.
-.venv/.installed-trl: .venv/.installed-dev benchmarks/peers/requirements.txt
+# The real TRL, for tests, in a release that has PRMTrainer. It sees the packages of .venv, and adds none to them.
+.venv/.installed-trl: .venv/.installed-dev
 	$(BIN)/python -m venv .venv/trl
 	$(BIN)/python -c 'import site; print(*site.getsitepackages())' \
 		> "$$(.venv/trl/bin/python -c 'import site; print(*site.getsitepackages())')/main.pth"
-	.venv/trl/bin/pip install --quiet "$$(grep ^trl benchmarks/peers/requirements.txt)"
+	.venv/trl/bin/pip install --quiet trl==1.0.0
 	touch $@
 
 demo: install
@@ -43,7 +43,9 @@ test: .venv/.installed-dev .venv/.installed-libtpu
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-slow: .venv/.installed-dev .venv/.installed-transformers4 .venv/.installed-libtpu .venv/.installed-trl
-	STEPWISER_TRL_PYTHON=$(CURDIR)/.venv/trl/bin/python $(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
+	STEPWISER_TRL_PYTHON=$(CURDIR)/.venv/trl/bin/python $(BIN)/pytest --numprocesses 2 --dist loadfile -m slow \
+		--ignore tests/judging/test_trl.py
+	.venv/trl/bin/python -m pytest -m slow tests/judging/test_trl.py
 
 fuzz: .venv/.installed-dev
 	HYPOTHESIS_PROFILE=fuzz $(BIN)/pytest -m hypothesis tests/data tests/tasks \
