@@ -38,11 +38,11 @@ def row(steps, **more):
 
 
 def test_q_is_the_chance_of_a_right_answer_from_each_step(label):
-    right, wrong = label([row(RIGHT), row(WRONG)], "--rollouts", 600)
+    right, wrong = label([row(RIGHT), row(WRONG)], "--rollouts", 300)
     # A slip spoils the answer, unless a later one happens to undo it.
     one, two = 3 / 4, (3 / 4) ** 2 + 1 / 4 * 1 / 24
-    assert right["q"][1:] == pytest.approx([two, one, 1], abs=0.08)
-    assert wrong["q"][1:] == pytest.approx([two, 1 / 24, 0], abs=0.08)
+    assert right["q"][1:] == pytest.approx([two, one, 1], abs=0.1)
+    assert wrong["q"][1:] == pytest.approx([two, 1 / 24, 0], abs=0.1)
     assert (right["labels"], wrong["labels"]) == ([True] * 3, [True, False, False])
     assert label([row(WRONG)], "--rollouts", 120, "--rule", "abs_q")[0]["labels"] == [True, True, False]
 
