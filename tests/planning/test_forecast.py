@@ -47,7 +47,7 @@ def test_a_classifiers_own_programs_are_planned(mesh):
     assert "grpo" not in programs
     assert programs["judge_sft"].resident["cache"] == 0
     scores = programs["judge_scores"]
-    assert scores.function.eval_shape(*scores.arguments).shape == (4, 256, 2)
+    assert scores.function.eval_shape(*scores.arguments).shape == (1, 1024, 2)
 
 
 def test_the_uses_of_a_judge_are_planned_only_when_asked_for(predict, mesh):

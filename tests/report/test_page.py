@@ -128,6 +128,7 @@ def solution(key, problem, chunks):
         "chunks": chunks,
         "q": [0.5] * (len(chunks) + 1),
         "labels": [True] * len(chunks),
+        "neutral": [],
         "first_error": None,
     }
 
