@@ -21,9 +21,10 @@ _DEVELOPMENT = 100
 
 # One pass over a solution teaches all its steps. It starts from the policy, as the critiques do.
 _CLASSIFIER = (
-    "judge.kind=classifier critique.worked_checks=false train_judge.steps=96 train_judge.batch=4 "
+    "judge.kind=classifier critique.worked_checks=false train_judge.steps=72 train_judge.batch=4 "
     "train_judge.mini_batch=4 train_judge.together=4 train_judge.learning_rate=1e-4 train_judge.schedule=cosine "
-    "train_judge.warmup_updates=8 train_judge.validate_every=48 train_judge.length=448 --stages label,train_judge"
+    "train_judge.warmup_updates=8 train_judge.validate_every=36 train_judge.length=640 "
+    "train_judge.max_prompt_tokens=400 train_judge.allow_constant=true --stages label,train_judge"
 )
 
 

@@ -112,6 +112,9 @@ def test_the_demos_report(command, visit, tmp_path):
 
 
 def relabel(run_dir, solutions):
+    """They are then all that the inspector shows."""
+    for stage in "train_judge", "evaluate", "search":
+        (folder(run_dir, stage) / "done.json").unlink()
     labelled = Folder.open(epath.Path(folder(run_dir, "label")))
     labelled.discard(labelled.names("solutions-train"))
     for start in range(0, len(solutions), 5000):
